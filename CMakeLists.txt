@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.25)
+project(pyrep LANGUAGES CXX)
+
+set(PYREP_CUDA "AUTO" CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
+set(PYREP_CUDA_ARCHS "80;90;100;120" CACHE STRING "GPU architectures, as far as nvcc knows them")
+
+include(csrc/module.cmake)
+
+if(PYREP_CUDA)
+  find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT PYREP_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "PYREP_CUDA is ${PYREP_CUDA}, but nvcc was not found. Put it on PATH, or set CUDACXX.")
+  endif()
+endif()
+
+set(cuda_targets "")
+if(PYREP_CUDA AND CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+  set(CMAKE_CUDA_ARCHITECTURES "")
+  foreach(arch IN LISTS PYREP_CUDA_ARCHS)
+    if(known MATCHES "sm_${arch}\n")
+      list(APPEND CMAKE_CUDA_ARCHITECTURES ${arch}-real)
+      string(APPEND cuda_targets "sm_${arch} ")
+    endif()
+  endforeach()
+  if(NOT cuda_targets)
+    message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} knows none of PYREP_CUDA_ARCHS (${PYREP_CUDA_ARCHS}).")
+  endif()
+  # PTX of the oldest target runs on every later GPU, including those between the targets.
+  string(REGEX MATCH "[0-9]+" oldest "${cuda_targets}")
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${oldest}-virtual)
+  string(APPEND cuda_targets "compute_${oldest}")
+
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports where there is no CUDA
+  enable_language(CUDA)
+  add_library(cuda_kernels OBJECT ${cuda_sources})
+  target_compile_options(cuda_kernels PRIVATE -Xptxas=--warn-on-spills)
+  if(PYREP_WERROR)
+    target_compile_options(cuda_kernels PRIVATE --Werror=all-warnings -Xptxas=--warning-as-error)
+  endif()
+  target_link_libraries(_native PRIVATE cuda_kernels)
+  target_compile_definitions(_native PRIVATE PYREP_WITH_CUDA)
+endif()
+message(STATUS "pyrep CUDA targets: [${cuda_targets}]")
+target_compile_definitions(_native PRIVATE PYREP_CUDA_TARGETS="${cuda_targets}")
+
+install(TARGETS _native DESTINATION pyrep)

@@ -1,0 +1,67 @@
+// Threads take tiles of queries, and sweep the keys a block at a time. Backward finds a block's
+// distances again, turns them into forces, and sums those along each dimension.
+#include "cpu/distances.h"
+
+namespace pyrep::PYREP_ISA {
+namespace {
+
+constexpr int64_t kKeyBlock = 1024;
+
+// Zeroes the lanes that hold no key, and that of the query's own sample.
+template <class V>
+PYREP_INLINE V others_only(V value, int64_t own_lane, int lanes) {
+  if (own_lane >= 0 && own_lane < lanes) value = lane_indices(value[0]) == int(own_lane) ? V{} : value;
+  return only(value, lanes);
+}
+
+template <class Acc>
+void forward_tile(const BatchHingeLoss& op, const QueryTile<Acc>& tile) {
+  double totals[kQueryRows] = {};
+  for (int64_t begin = 0; begin < tile.all.key_count; begin += kKeyBlock) {
+    Vec<Acc> sums[kQueryRows] = {};
+    const int64_t end = smaller(begin + kKeyBlock, tile.all.key_count);
+    tile.for_each_distance(begin, end, [&](int r, int64_t key, Vec<Acc> distance, int lanes) PYREP_ALWAYS {
+      sums[r] += others_only(hinge(batch_hinge_slack<Acc>(op, distance)), tile.first + r - key, lanes);
+    });
+    for (int r = 0; r < kQueryRows; ++r) totals[r] += sum_lanes<Acc>(sums[r]);
+  }
+  for (int r = 0; r < tile.count; ++r) static_cast<Acc*>(op.sums)[tile.first + r] = Acc(totals[r]);
+}
+
+template <class Acc>
+void backward_tile(const BatchHingeLoss& op, const QueryTile<Acc>& tile) {
+  const int64_t width = tile.all.width;
+  const Acc* grads = static_cast<const Acc*>(op.sums_grad);
+  Acc* out = static_cast<Acc*>(op.queries_grad) + tile.first * width;
+  for (int64_t i = 0; i < tile.count * width; ++i) out[i] = 0;
+  for (int64_t begin = 0; begin < tile.all.key_count; begin += kKeyBlock) {
+    const int64_t end = smaller(begin + kKeyBlock, tile.all.key_count);
+    Vec<Acc> forces[kKeyBlock / kLanes<Acc>][kQueryRows];
+    tile.for_each_distance(begin, end, [&](int r, int64_t key, Vec<Acc> distance, int lanes) PYREP_ALWAYS {
+      const auto grad = op.swapped ? load(grads + key, lanes) : splat(grads[tile.first + smaller(r, tile.count - 1)]);
+      forces[(key - begin) / kLanes<Acc>][r] =
+          others_only(batch_hinge_force<Acc>(op, distance, grad), tile.first + r - key, lanes);
+    });
+    for (int64_t k = 0; k < width; ++k) {
+      Vec<Acc> sums[kQueryRows] = {};
+      for (int64_t key = begin; key < end; key += kLanes<Acc>) {
+        const auto keys = load(tile.keys_from(key) + k * kKeyPanel);
+        for (int r = 0; r < kQueryRows; ++r)
+          sums[r] += forces[(key - begin) / kLanes<Acc>][r] * (tile.rows[r][k] - keys);
+      }
+      for (int r = 0; r < tile.count; ++r) out[r * width + k] += sum_lanes<Acc>(sums[r]);
+    }
+  }
+}
+
+}  // namespace
+
+void batch_hinge_loss_forward(const BatchHingeLoss& op, const Launch& launch) {
+  for_each_query_tile(op.distances, launch, [&](const auto& tile) { forward_tile(op, tile); });
+}
+
+void batch_hinge_loss_backward(const BatchHingeLoss& op, const Launch& launch) {
+  for_each_query_tile(op.distances, launch, [&](const auto& tile) { backward_tile(op, tile); });
+}
+
+}  // namespace pyrep::PYREP_ISA

@@ -1,0 +1,160 @@
+// One linear layer over tiles of rows: its three matrix products, and the packing that they need.
+// The packed weights are shared by all parts. Each part sums a gradient of its own.
+#pragma once
+
+#include "cpu/matmul.h"
+#include "cpu/parallel.h"
+
+namespace pyrep::PYREP_ISA {
+
+// Room for the factors of one product, rounded to bfloat16 pairs.
+template <class Acc>
+struct PairScratch {
+  Arena left, right;
+};
+
+template <class Acc, bool kPaired>
+class Linear {
+ public:
+  struct Uses {
+    bool forward, input_grad, weight_grad;
+  };
+
+  Linear() = default;
+  // Covers `inputs` columns of the layer's weight, from `first_column`.
+  Linear(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs, Uses uses, Arena& shared, Arena& own)
+      : layer_(&layer), dtype_(dtype), first_column_(first_column), inputs_(inputs), width_(layer.width), uses_(uses) {
+    if (uses.forward) transposed_ = {shared, words(inputs), width_};
+    if (uses.input_grad) weight_ = {shared, words(width_), inputs};
+    if (uses.weight_grad) weight_grad_ = {own, width_, inputs};
+    staging_ = {own, kLanes<Acc>, inputs};
+  }
+
+  // Packs this part's share of the weight.
+  void prepare(const Parts& parts) const {
+    if (!uses_.forward && !uses_.input_grad) return;
+    const Tensor<Acc> weight{layer_->values.weight, dtype_};
+    const int64_t bands = ceil_div(width_, kLanes<Acc>);
+    const int64_t end = part_start(bands, parts.index + 1, parts.count);
+    for (int64_t band = part_start(bands, parts.index, parts.count); band < end; ++band) {
+      const int64_t first = band * kLanes<Acc>, count = smaller(kLanes<Acc>, width_ - first);
+      for (int64_t r = 0; r < kLanes<Acc>; ++r) {
+        if (r < count) weight.read((first + r) * layer_->inputs + first_column_, inputs_, staging_[r]);
+        else staging_.fill(r, 0);
+      }
+      if (uses_.input_grad) pack_across(staging_, count, weight_, words(first));
+      if (uses_.forward) pack_transposed(first);
+    }
+  }
+
+  // y = start + x W^T
+  void forward(const Rows<Acc>& x, int64_t count, Panels<Acc> start, const Rows<Acc>& y,
+               PairScratch<Acc> scratch) const {
+    multiply<kPaired, Acc>({count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
+  }
+
+  // x_grad = start + y_grad W
+  void input_gradient(const Rows<Acc>& y_grad, int64_t count, Panels<Acc> start, const Rows<Acc>& x_grad,
+                      PairScratch<Acc> scratch) const {
+    multiply<kPaired, Acc>({count, inputs_, words(width_), along(y_grad, count, scratch.left), weight_, start, x_grad});
+  }
+
+  // weight_grad += y_grad^T x
+  void add_weight_gradient(const Rows<Acc>& y_grad, const Rows<Acc>& x, int64_t count, PairScratch<Acc> scratch) {
+    if (!uses_.weight_grad) return;
+    const Rows<Acc> left = across(y_grad, count, scratch.left);
+    multiply<kPaired, Acc>({width_,
+                            inputs_,
+                            words(count),
+                            {left.data, 1, left.step},
+                            across(x, count, scratch.right),
+                            begun_ ? weight_grad_ : Panels<Acc>{},
+                            weight_grad_});
+    begun_ = true;
+  }
+
+  // Ends a part's sum, which is zero if the part had no rows.
+  void close_weight_gradient() const {
+    if (uses_.weight_grad && !begun_) __builtin_memset(weight_grad_.data, 0, weight_grad_.size(inputs_) * sizeof(Acc));
+  }
+
+  // Adds up the parts' gradients, for this part's share of the rows.
+  void write_weight_gradient(const Parts& parts) const {
+    if (!uses_.weight_grad) return;
+    const int64_t end = part_start(width_, parts.index + 1, parts.count);
+    for (int64_t row = part_start(width_, parts.index, parts.count); row < end; ++row)
+      for (int64_t column = 0; column < inputs_; column += kPanelWidth<Acc>)
+        parts.write_total<Acc>(weight_grad_.at(row, column), smaller(kPanelWidth<Acc>, inputs_ - column),
+                               {layer_->grads.weight, dtype_}, row * layer_->inputs + first_column_ + column);
+  }
+
+ private:
+  static int64_t words(int64_t values) { return kPaired ? ceil_div(values, 2) : values; }
+
+  // May work in place.
+  static void pack_along(const Acc* from, int64_t size, Acc* to) {
+    if constexpr (kPaired) {
+      constexpr int64_t kStep = kLanes<Acc>;
+      int64_t i = 0;
+      for (; i + 2 * kStep <= size; i += 2 * kStep)
+        store(to + i / 2, pair_along(load(from + i), load(from + i + kStep)));
+      if (i < size)
+        store(to + i / 2, pair_along(load(from + i, int(smaller(kStep, size - i))),
+                                     load(from + i + kStep, int(larger(0, size - i - kStep)))));
+    }
+  }
+
+  static void pack_across(const Rows<Acc> from, int64_t count, const Panels<Acc> to, int64_t first_row) {
+    for (int64_t row = 0; row < words(count); ++row)
+      for (int64_t column = 0; column < from.width; column += kPanelWidth<Acc>) {
+        Acc* panel = to.at(first_row + row, column) - column;
+        for (int64_t i = column, end = smaller(column + kPanelWidth<Acc>, from.width); i < end; i += kLanes<Acc>) {
+          if constexpr (kPaired) {
+            const auto second = 2 * row + 1 < count ? load(from[2 * row + 1] + i) : Vec<Acc>{};
+            store(panel + i, pair_across(load(from[2 * row] + i), second));
+          } else {
+            store(panel + i, load(from[row] + i));
+          }
+        }
+      }
+  }
+
+  void pack_transposed(int64_t first) const {
+    for (int r = 0; r < kLanes<Acc>; ++r) pack_along(staging_[r], inputs_, staging_[r]);
+    const int64_t depth = words(inputs_), step = transposed_.row_step;
+    Acc* to = transposed_.at(0, first);
+    for (int64_t k = 0; k < depth; k += kLanes<Acc>) {
+      Vec<Acc> square[kLanes<Acc>];
+      for (int r = 0; r < kLanes<Acc>; ++r) square[r] = load(staging_[r] + k);
+      transpose(square);
+      for (int r = 0; r < kLanes<Acc>; ++r)
+        if (k + r < depth) store(to + (k + r) * step, square[r]);
+    }
+  }
+
+  // Rows as a factor that is summed along each row.
+  static Strided<Acc> along(const Rows<Acc>& rows, int64_t count, Arena room) {
+    if (!kPaired) return {rows.data, rows.step, 1};
+    const Rows<Acc> paired(room, count, words(rows.width));
+    for (int64_t row = 0; row < count; ++row) pack_along(rows[row], rows.width, paired[row]);
+    return {paired.data, paired.step, 1};
+  }
+
+  // Rows as a factor that is summed across rows.
+  static Rows<Acc> across(const Rows<Acc>& rows, int64_t count, Arena room) {
+    if (!kPaired) return rows;
+    const Rows<Acc> paired(room, words(count), rows.width);
+    pack_across(rows, count, paired, 0);
+    return paired;
+  }
+
+  const Layer* layer_ = nullptr;
+  DType dtype_{};
+  int64_t first_column_ = 0, inputs_ = 0, width_ = 0;
+  Uses uses_{};
+  bool begun_ = false;
+  Panels<Acc> transposed_, weight_, weight_grad_;
+  Rows<Acc> staging_;
+};
+
+}  // namespace pyrep::PYREP_ISA

@@ -1,0 +1,38 @@
+"""The dtypes that ops compute in, with and without autocast."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def accumulator(tensor: Tensor) -> torch.dtype:
+    """The dtype of sums over this tensor, and of its losses."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator(tensor))
+
+
+def autocast_dtype(lead: Any) -> torch.dtype | None:
+    """What autocast gives matrix products on this tensor's device, or None if it is off."""
+    if not torch._C._is_any_autocast_enabled() or not isinstance(lead, Tensor) or lead.is_meta:
+        return None
+    device = lead.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """Casts as autocast does, which leaves float64 and anything but floating-point tensors alone."""
+    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return value.to(dtype) if eligible else value
+
+
+def autocast_loss_inputs(*values: Any) -> tuple[Any, ...]:
+    """Under autocast, mixed dtypes meet in float32. Equal ones stay, since kernels sum in float32 anyway."""
+    if autocast_dtype(values[0]) is None:
+        return values
+    if all(value.dtype == values[0].dtype for value in values if isinstance(value, Tensor)):
+        return values
+    return tuple(cast(value, torch.float32) for value in values)

@@ -1,0 +1,226 @@
+"""All-pairs message passing, and the MLP over rows that shares its kernel."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from pyrep.ops._checks import check_choice, check_device, check_float
+from pyrep.ops._edge_messages_cuda import ChunkedNetwork
+from pyrep.ops._op import Op
+from pyrep.ops._precision import autocast_dtype, cast
+from pyrep.ops.layers import ACTIVATIONS, Layer, apply_layers, autocast_layers, check_layers
+
+Aggregate = Literal["sum", "mean"]
+
+EDGE_BUDGET_BYTES = 256 * 2**20
+"""Forward keeps one edge-sized tensor if it is no larger than this. Otherwise backward computes it again."""
+
+# Up to this many inputs, repeating the first layer's products costs less than storing them.
+_CHEAP_INPUTS = 64
+
+_CLASSIC_NAMES = {
+    **{f"layers[{index}].weight": f"w{index + 1}" for index in range(3)},
+    **{f"layers[{index}].bias": f"b{index + 1}" for index in range(3)},
+    **{f"layers[1].{field}": field for field in ("ln_weight", "ln_bias", "eps")},
+}
+
+
+def edge_messages(
+    z: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    ln_weight: Tensor | None,
+    ln_bias: Tensor | None,
+    w3: Tensor,
+    b3: Tensor | None,
+    *,
+    mask: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`out[b, i] = sum over j != i of MLP(concat(z[b, i], z[b, j]))`, from [B, K, D] to [B, K, O].
+
+    The MLP is Linear(w1, b1), ReLU, Linear(w2, b2), LayerNorm, ReLU, Linear(w3, b3). Where `mask` [B, K] is
+    false, an object neither sends nor receives.
+    """
+    layers = _classic_layers(w1, b1, w2, b2, ln_weight, ln_bias, w3, b3, eps)
+    return _checked_network(z, layers, mask, "sum", _CLASSIC_NAMES)
+
+
+def edge_network(
+    z: Tensor, layers: Sequence[Layer], *, mask: Tensor | None = None, aggregate: Aggregate = "sum"
+) -> Tensor:
+    """`edge_messages` for any MLP, given as layers. "mean" divides by each receiver's number of senders."""
+    return _checked_network(z, layers, mask, aggregate, {})
+
+
+def mlp(x: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """The layers applied to each row of [..., D], a cache-sized tile of rows at a time."""
+    x, layers = _autocast(x, layers)
+    check_float("x", x)
+    if x.dim() == 0:
+        raise ValueError("x must have shape [..., D], not []")
+    check_layers(layers, x.shape[-1], "x", x, {})
+    if _has_empty_layer(layers):
+        return apply_layers(x, layers)
+    out = _run(x.reshape(-1, 1, x.shape[-1]), layers, None, pairs=False, mean=False)
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
+def edge_messages_reference(
+    z: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    ln_weight: Tensor | None,
+    ln_bias: Tensor | None,
+    w3: Tensor,
+    b3: Tensor | None,
+    *,
+    mask: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return edge_network_reference(z, _classic_layers(w1, b1, w2, b2, ln_weight, ln_bias, w3, b3, eps), mask=mask)
+
+
+def edge_network_reference(
+    z: Tensor, layers: Sequence[Layer], *, mask: Tensor | None = None, aggregate: Aggregate = "sum"
+) -> Tensor:
+    slots = torch.arange(z.shape[1], device=z.device)
+    senders = (slots[:, None] + slots[1:]) % z.shape[1]
+    others = z[:, senders]
+    pairs = torch.cat([z[:, :, None].expand_as(others), others], -1)
+    present = torch.ones_like(others.sum(-1, keepdim=True), dtype=torch.bool)
+    if mask is None:
+        messages = apply_layers(pairs, layers)
+    else:  # `where`, not a product, so that NaN in an absent object goes nowhere
+        present = (mask[:, :, None] & mask[:, senders])[..., None]
+        messages = apply_layers(pairs.where(present, 0), layers).where(present, 0)
+    total = messages.sum(2, dtype=messages.dtype)
+    return total / present.sum(2).clamp(min=1) if aggregate == "mean" else total
+
+
+def mlp_reference(x: Tensor, layers: Sequence[Layer]) -> Tensor:
+    return apply_layers(x, layers)
+
+
+def _classic_layers(*values: Any) -> list[Layer]:
+    w1, b1, w2, b2, ln_weight, ln_bias, w3, b3, eps = values
+    return [Layer(w1, b1, activation="relu"), Layer(w2, b2, ln_weight, ln_bias, eps, "relu"), Layer(w3, b3)]
+
+
+def _autocast(x: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, Sequence[Layer]]:
+    dtype = autocast_dtype(x)
+    return (x, layers) if dtype is None else (cast(x, dtype), autocast_layers(layers, dtype))
+
+
+def _has_empty_layer(layers: Sequence[Layer]) -> bool:
+    return any(layer.weight.numel() == 0 for layer in layers)
+
+
+def _checked_network(
+    z: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate, names: dict[str, str]
+) -> Tensor:
+    z, layers = _autocast(z, layers)
+    check_float("z", z, "BKD")
+    check_layers(layers, 2 * z.shape[2], "z", z, names)
+    check_choice("aggregate", aggregate, ("sum", "mean"))
+    if mask is not None:
+        check_device("mask", mask, "z", z)
+        if mask.dtype != torch.bool:
+            raise TypeError(f"mask must be torch.bool, not {mask.dtype}")
+        if mask.shape != z.shape[:2]:
+            raise ValueError(f"mask must have shape {list(z.shape[:2])}, not {list(mask.shape)}")
+    if _has_empty_layer(layers):
+        return edge_network_reference(z, layers, mask=mask, aggregate=aggregate)
+    return _run(z, layers, mask, pairs=True, mean=aggregate == "mean")
+
+
+def _run(z: Tensor, layers: Sequence[Layer], mask: Tensor | None, *, pairs: bool, mean: bool) -> Tensor:
+    tensors = [z, mask, *[tensor for layer in layers for tensor in layer[:4]]]
+    # A plain last layer commutes with the sum. All the others are stages, which run per edge.
+    stages = len(layers) - (len(layers) > 1 and layers[-1].eps is None and layers[-1].activation == "none")
+    # An exported program has to serve every size, so it never keeps anything.
+    training = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    training = training and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    keep_nodes = keep_edges = False
+    if training:
+        batch, slots, dim = z.shape
+        edge_bytes = batch * slots * (slots - int(pairs)) * layers[stages - 1].weight.shape[0] * z.element_size()
+        keep_nodes = bool(dim > _CHEAP_INPUTS)
+        keep_edges = stages > 1 and bool(edge_bytes <= EDGE_BUDGET_BYTES)
+    activations = [ACTIVATIONS.index(layer.activation) for layer in layers]
+    eps = [-1.0 if layer.eps is None else float(layer.eps) for layer in layers]
+    return _op(tensors, activations, eps, stages, pairs, mean, keep_nodes, keep_edges)
+
+
+def _layers_of(tensors: Any, activations: Sequence[int], eps: Sequence[float]) -> list[Layer]:
+    return [
+        Layer._make([*tensors[2 + 4 * i : 6 + 4 * i], eps[i] if eps[i] >= 0 else None, ACTIVATIONS[activation]])
+        for i, activation in enumerate(activations)
+    ]
+
+
+def _workspace(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+class EdgeMessages(Op):
+    """The tensors are z, the mask, and four for each layer."""
+
+    name = "edge_messages"
+    options_schema = (
+        "int[] activations, float[] eps, int stages, bool pairs, bool mean, bool keep_nodes, bool keep_edges"
+    )
+
+    def reference(self, tensors: Any, *options: Any) -> Tensor:
+        activations, eps, _, pairs, mean = options[:5]
+        layers = _layers_of(tensors, activations, eps)
+        if not pairs:
+            return apply_layers(tensors[0], layers)
+        return edge_network_reference(tensors[0], layers, mask=tensors[1], aggregate="mean" if mean else "sum")
+
+    def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
+        _, _, stages, pairs, _, keep_nodes, keep_edges = options
+        z, mask, weights = tensors[0], tensors[1], tensors[2::4]
+        batch, slots, _ = z.shape
+        # Kernels skip absent objects, and what they skip must not differ from run to run.
+        new_kept = z.new_empty if mask is None and not (pairs and slots == 1) else z.new_zeros
+        outputs = [z.new_empty((batch, slots, weights[-1].shape[0]))]
+        if keep_nodes:
+            outputs.append(new_kept((1 + int(pairs), batch * slots, weights[0].shape[0])))
+        if keep_edges:
+            outputs.append(new_kept((batch * slots * (slots - int(pairs)), weights[stages - 1].shape[0])))
+        return outputs
+
+    def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
+        self._pass(kernels, context, tensors, [], outputs[0], outputs[1:], options)
+
+    def backward(
+        self, kernels: Any, context: int, grad: Tensor, tensors: Any, kept: Any, grads: Any, *options: Any
+    ) -> None:
+        self._pass(kernels, context, tensors, grads, grad, kept, options)
+
+    @staticmethod
+    def _pass(kernels: Any, context: int, tensors: Any, grads: Any, out: Tensor, kept: Any, options: Any) -> None:
+        """Backward if there are `grads` to fill, and `out` is then the output's gradient."""
+        activations, eps, stages, pairs, mean, keep_nodes, keep_edges = options
+        kept = [kept[0] if keep_nodes else None, kept[-1] if keep_edges else None]
+        if not kernels.cuda:
+            kernels.edge_messages(context, tensors, grads, out, kept, activations, eps, stages, pairs, mean, _workspace)
+        elif tensors[0].numel() == 0 or tensors[0].shape[1] == pairs:
+            for result in grads or [out]:
+                if result is not None:
+                    result.zero_()
+        else:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                layers = _layers_of(tensors, activations, eps)
+                network = ChunkedNetwork(kernels, context, tensors[0], tensors[1], layers, stages, pairs, mean, *kept)
+                network.backward(out, grads) if grads else network.forward(out)
+
+
+_op = EdgeMessages()

@@ -1,0 +1,40 @@
+"""Builds and loads the binary whose CUDA kernels run on the CPU."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+
+HERE = Path(__file__).parent
+SANITIZED = "PYREP_TEST_SANITIZED" in os.environ
+"""Set in the process that runs under AddressSanitizer."""
+
+
+def build(*, sanitize):
+    folder = HERE.parents[1] / "build" / f"shim-{sys.implementation.cache_tag}{'-asan' * sanitize}"
+    env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"], "LD_PRELOAD": ""}
+    options = {"SANITIZE": sanitize, "Python_EXECUTABLE": sys.executable, "pybind11_DIR": pybind11.get_cmake_dir()}
+    configure = ["-S", HERE, "-B", folder, "-GNinja", *(f"-D{key}={value}" for key, value in options.items())]
+    for arguments in (configure, ["--build", folder]):
+        done = subprocess.run(["cmake", *arguments], env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return next(folder.glob("_native*.so"))
+
+
+@functools.cache
+def load():
+    spec = importlib.util.spec_from_file_location("cuda_shim._native", build(sanitize=SANITIZED))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def setting(name):
+    """One of the integers that runtime.cpp exports."""
+    return ctypes.c_int.in_dll(ctypes.CDLL(load().__file__), name)

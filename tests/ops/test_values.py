@@ -1,0 +1,115 @@
+"""One list of cases, checked against the float64 reference on every backend and in every dtype."""
+
+import importlib
+from functools import partial
+
+import pytest
+import torch
+
+from pyrep import ops
+from pyrep.ops import samples as s
+from pyrep.ops.layers import ACTIVATIONS
+
+edge_module = importlib.import_module("pyrep.ops.edge_messages")
+
+CASES = [
+    *[partial(make) for make in s.SAMPLES.values()],
+    *[partial(s.edge_messages, *sizes) for sizes in [(31, 2, 1, 17), (1, 13, 70, 33), (23, 5, 2, 64), (2, 3, 8, 130)]],
+    *[partial(s.edge_messages, *sizes) for sizes in [(0, 3, 2, 8), (2, 0, 2, 8), (3, 1, 2, 8), (2, 3, 0, 8)]],
+    partial(s.edge_messages, 30, 4, 3, 24, masked=True),
+    partial(s.edge_messages, 2, 9, 66, 16, masked=True),
+    *[partial(s.edge_network, 3, 4, 3, (f"19 bias {f}", f"16 bias norm affine {f}", "5 bias")) for f in ACTIVATIONS],
+    *[partial(s.edge_network, 3, 4, 3, (f"24 bias {f}", "9 bias"), aggregate="sum") for f in ACTIVATIONS],
+    partial(s.edge_network, 9, 4, 3, masked=True),
+    partial(s.edge_network, 9, 3, 2, ("16 norm silu", "33 bias"), masked=True, aggregate="sum"),
+    partial(s.edge_network, 3, 3, 2, ("7 bias",)),
+    partial(s.edge_network, 5, 3, 2, ("8 bias elu", "80 bias elu"), masked=True),
+    partial(s.edge_network, 2, 6, 5, ("8 tanh", "49 norm scale gelu", "12 bias silu", "16 bias norm affine")),
+    partial(s.edge_network, 1, 2, 1, ("4200 bias norm affine silu", "3")),
+    partial(s.edge_network, 1, 99, 1, ("3 bias tanh", "5 bias tanh", "1")),
+    partial(s.mlp, 200, 70, ("32 bias relu", "32 bias norm affine relu", "2 bias")),
+    partial(s.mlp, 7, 33, ("65 bias",)),
+    partial(s.mlp, 1, 1, ("1 bias silu",)),
+    partial(s.mlp, 0),
+    *[
+        partial(s.hinge_loss, *sizes)
+        for sizes in [(1, 1, 1), (300, 3, 8), (3, 7, 331), (2, 8, 4200), (0, 2, 2), (2, 2, 0)]
+    ],
+    partial(s.hinge_loss, 17, 3, 5, anchored=True, reduction="none", margin=0.7, sigma=0.4),
+    partial(s.hinge_loss, 17, 4, 4, reduction="sum"),
+    *[partial(s.batch_hinge_loss, *sizes) for sizes in [(1, 2, 2), (2, 1, 1), (67, 3, 7), (0, 2, 2)]],
+    partial(s.batch_hinge_loss, 13, count=3, reduction="sum"),
+    partial(s.batch_hinge_loss, 18, count=4, reduction="none", margin=0.7, sigma=0.4),
+    *[
+        partial(s.cosine_loss, *sizes)
+        for sizes in [(1, 1, 2), (5, 60, 16), (1, 3, 2317), (2, 1, 33600), (0, 2, 3), (2, 2, 0)]
+    ],
+    partial(s.cosine_loss, weighted=True, reduction="none"),
+    partial(s.cosine_loss, weighted=True, reduction="sum", eps=5.0),
+    *[partial(s.count_closer, *sizes) for sizes in [(1, 1, 1), (6, 1100, 2), (0, 3, 2), (3, 0, 2), (2, 3, 0)]],
+    *[partial(s.ema_update_, *sizes) for sizes in [(1, 1), (170, 5), (3, 40001), (2, 0)]],
+    partial(s.ema_update_, decay=0.2),
+]
+
+
+def case_id(case):
+    words = [case.func.__name__, *map(str, case.args), *(f"{key}={value}" for key, value in case.keywords.items())]
+    return "-".join(words).replace(" ", "_").replace("'", "")
+
+
+def test_every_public_op_has_a_sample_and_a_reference():
+    assert set(s.SAMPLES) == set(ops.reference.__all__) == set(ops.__all__) - {"Layer", "reference"}
+
+
+@pytest.mark.parametrize("case", CASES, ids=case_id)
+def test_matches_the_reference(case, backend):
+    sample = case()
+    for dtype in backend.dtypes:
+        assert sample.to(dtype, backend.device).excess() <= 1, dtype
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "edge" in case.func.__name__][::3], ids=case_id)
+def test_recomputing_the_edges_matches_too(case, backend, monkeypatch):
+    monkeypatch.setattr(edge_module, "EDGE_BUDGET_BYTES", 0)
+    assert case().to(torch.float32, backend.device).excess() <= 1
+
+
+@pytest.mark.parametrize("name", [name for name, make in s.SAMPLES.items() if make().differentiable])
+def test_each_gradient_alone(name, backend):
+    sample = s.SAMPLES[name]().to(torch.float32, backend.device)
+    for wanted in sample.tensors:
+        for tensor in sample.tensors:
+            tensor.requires_grad_(tensor is wanted)
+        assert sample.excess() <= 1
+
+
+def test_batch_hinge_past_one_block_of_keys(backend):
+    assert s.batch_hinge_loss(1030, 1, 2).to(torch.float32, backend.device).excess() <= 1
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+@pytest.mark.parametrize(
+    "case",
+    [
+        partial(s.edge_network, 1, 40, 3, ("64 bias silu", "64 norm silu", "5 bias")),
+        partial(s.edge_network, 5, 19, 70, ("64 bias silu", "64 norm silu", "5 bias"), masked=True),
+        partial(s.mlp, 1000, 70, ("64 bias silu", "64")),
+        partial(s.hinge_loss, 1001, 5, 31),
+        partial(s.cosine_loss, 7, 143, 130),
+        partial(s.batch_hinge_loss, 201, 3, 2),
+        partial(s.ema_update_, 5, 30001),
+    ],
+    ids=case_id,
+)
+def test_any_thread_count(case, count, threads):
+    threads(count)
+    assert case().to(torch.float64).excess() <= 1
+
+
+def test_the_comparison_can_fail():
+    sample = s.hinge_loss().to(torch.float32)
+    for index in range(4):
+        for spoil in (lambda x: x * 1.001, lambda x: x * float("nan")):
+            results = sample.results()
+            results[index] = spoil(results[index])
+            assert sample.excess(results) > 1
