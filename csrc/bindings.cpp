@@ -128,13 +128,23 @@ void count_closer(const Kernels& kernels, int64_t context, Object queries, Objec
 bool ema_update(const Kernels& kernels, int64_t context, EmaPlan& plan, const py::list& targets,
                 const py::list& sources, const std::optional<py::list>& masters, double decay, Object device_decay) {
   if (!plan.read(kernels, targets.ptr(), sources.ptr(), masters ? masters->ptr() : nullptr)) return false;
-  const std::vector<EmaPair> pairs = plan.pairs;  // another thread may use the plan once the GIL is free
-  EmaUpdate op{pairs.data(), int64_t(pairs.size()), decay, nullptr};
+  EmaUpdate op{plan.pairs.data(), int64_t(plan.pairs.size()), decay, nullptr};
   if (op.count && device_decay != Py_None)
     op.device_decay =
         static_cast<double*>(Call(kernels, context, targets[0].ptr()).in("decay", device_decay, DType::f64, {}));
   Call::run(kernels.ema_update, op, make_launch(kernels, context, plan.device));
   return true;
+}
+
+// Whether the dicts' values, in order, are still exactly these objects.
+bool dicts_hold(const py::list& dicts, const py::list& values) {
+  Py_ssize_t count = 0;
+  for (const py::handle dict : dicts) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, nullptr, &value); ++count)
+      if (count == PyList_GET_SIZE(values.ptr()) || value != PyList_GET_ITEM(values.ptr(), count)) return false;
+  }
+  return count == PyList_GET_SIZE(values.ptr());
 }
 
 Activation activation_at(int index) {
@@ -272,7 +282,7 @@ void find_torch() {
   torch = {keep_type(module.attr("Tensor")),     keep_type(module.attr("nn").attr("Parameter")),
            table.get_pointer<DLPackExchange>(),  PyUnicode_InternFromString("untyped_storage"),
            PyUnicode_InternFromString("nbytes"), PyUnicode_InternFromString("storage_offset"),
-           PyUnicode_InternFromString("is_neg")};
+           py::object(module.attr("Tensor").attr("is_neg")).release().ptr()};
   require(torch.exchange->major == 1 && torch.exchange->view_of_object, "this torch does not offer DLPack 1.x views");
 }
 
@@ -288,7 +298,8 @@ PYBIND11_MODULE(_native, module) {
     } catch (const PythonError&) {
     }
   });
-  py::class_<EmaPlan>(module, "EmaPlan", py::module_local()).def(py::init<>());
+  py::class_<EmaPlan>(module, "EmaPlan", py::module_local()).def(py::init<bool>());
+  module.def("dicts_hold", dicts_hold);
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def_readonly("cuda", &Kernels::cuda)

@@ -21,6 +21,7 @@ def python(code, *, prefix=(), **env):
 def test_a_bad_binary_is_a_clear_error(content, tmp_path):
     package = tmp_path / "pyrep"
     shutil.copytree(_backend.__file__.removesuffix("/ops/_backend.py"), package, ignore=shutil.ignore_patterns("*.so"))
+    (package / "__init__.py").write_text("")  # so that it does not look for an installed binary
     if content:
         (package / "_native.so").write_bytes(content)
     # Only the standard finders, since an editable install's would lead back to the real binary.
@@ -42,7 +43,9 @@ def test_ops_need_only_torch():
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs x86 and qemu-user")
 @pytest.mark.parametrize(("model", "expected"), [("Nehalem", "baseline (of baseline)"), ("Haswell", "avx2 (of")])
 def test_an_old_cpu_gets_code_that_it_can_run(model, expected):
-    done = python("from pyrep import doctor; exit(doctor.main())", prefix=["qemu-x86_64", "-cpu", model], PYREP_ISA="")
+    # Without NumPy, whose BLAS may have been told to assume the host's CPU.
+    code = "import sys; sys.modules['numpy'] = None; from pyrep import doctor; exit(doctor.main())"
+    done = python(code, prefix=["qemu-x86_64", "-cpu", model], PYREP_ISA="")
     assert done.returncode == 0, done.stdout + done.stderr
     assert expected in done.stdout
 

@@ -19,6 +19,12 @@ PYREP_INLINE void sum_series(int64_t size, Acc (&totals)[kCount], Add add) {
     for_each_vector<Acc>(at, end, [&](int64_t i, auto lanes) PYREP_ALWAYS { add(i, lanes, even); });
     for (int k = 0; k < kCount; ++k) totals[k] = sum_lanes<Acc>(even[k] + odd[k]);
   };
+  if (size <= kStep) {
+    Vec<Acc> sums[kCount] = {};
+    add(0, int(size), sums);
+    for (int k = 0; k < kCount; ++k) totals[k] = sum_lanes<Acc>(sums[k]);
+    return;
+  }
   if (size <= kBlock) return sum_block(0, size);
   double carried[kCount] = {};
   for (int64_t at = 0; at < size; at += kBlock) {

@@ -8,10 +8,13 @@
 
 namespace pyrep {
 
-// Checking a tensor's storage takes calls into Python. A plan that is used again skips them for
-// each tensor that is still the same object, at the same address.
+// Checking storages and overlaps takes longer than updating small tensors. So a plan does that once,
+// and from then on only takes tensors of the same sizes and dtypes at the same addresses.
 class EmaPlan {
  public:
+  // `same_objects` promises that the tensors will be the very same each time, not just other views.
+  explicit EmaPlan(bool same_objects) : same_objects_(same_objects) {}
+
   std::vector<EmaPair> pairs;
   int device = 0;
 
@@ -19,56 +22,49 @@ class EmaPlan {
   bool read(const Kernels& kernels, PyObject* targets, PyObject* sources, PyObject* masters) {
     const Py_ssize_t count = PyList_GET_SIZE(targets);
     if (PyList_GET_SIZE(sources) != count || (masters && PyList_GET_SIZE(masters) != count)) return false;
-    bool changed = Py_ssize_t(seen_.size()) != count;
-    std::vector<Seen> now;
-    now.reserve(count);
+    const bool reused = !seen_.empty();
+    if (reused && Py_ssize_t(seen_.size()) != count) return false;
+    std::vector<EmaPair> all;
+    all.reserve(reused ? 0 : count);
     for (Py_ssize_t i = 0; i < count; ++i) {
       PyObject* master = masters && PyList_GET_ITEM(masters, i) != Py_None ? PyList_GET_ITEM(masters, i) : nullptr;
-      now.push_back({{PyList_GET_ITEM(targets, i), PyList_GET_ITEM(sources, i), master}, {}});
-      Seen& seen = now.back();
-      if (!describe(kernels, seen, i == 0)) return false;
-      if (i < Py_ssize_t(seen_.size()) && seen == seen_[i]) continue;
-      changed = true;
-      for (PyObject* object : seen.objects)
-        if (object && !TensorView(object).is_backed()) return false;
+      PyObject* const objects[] = {PyList_GET_ITEM(targets, i), PyList_GET_ITEM(sources, i), master};
+      EmaPair pair;
+      if (!describe(kernels, objects, i == 0, pair)) return false;
+      if (reused && !(same_memory(pair, seen_[i]) && pair.master == seen_[i].master)) return false;
+      if (reused && same_objects_) continue;
+      for (PyObject* object : objects)
+        if (object && (reused ? is_lazily_negated(object) : !TensorView(object).is_backed())) return false;
+      if (!reused) all.push_back(pair);
     }
-    if (changed) {
-      pairs = independent_pairs(now);
-      seen_ = std::move(now);
+    if (!reused) {
+      pairs = independent_pairs(all);
+      seen_ = std::move(all);
     }
     return true;
   }
 
  private:
-  struct Seen {
-    PyObject* objects[3];  // target, source and master; only ever compared
-    EmaPair pair;
+  static bool same_memory(const EmaPair& a, const EmaPair& b) {
+    return a.target == b.target && a.source == b.source && a.size == b.size && a.dtype == b.dtype;
+  }
 
-    bool same_memory(const Seen& other) const {
-      return pair.target == other.pair.target && pair.source == other.pair.source && pair.size == other.pair.size &&
-             pair.dtype == other.pair.dtype;
-    }
-    bool operator==(const Seen& other) const {
-      return std::equal(objects, objects + 3, other.objects) && same_memory(other) && pair.master == other.pair.master;
-    }
-  };
-
-  bool describe(const Kernels& kernels, Seen& seen, bool first) {
-    for (PyObject* object : seen.objects)
+  bool describe(const Kernels& kernels, PyObject* const (&objects)[3], bool first, EmaPair& pair) {
+    for (PyObject* object : objects)
       if (object && !Py_IS_TYPE(object, torch.tensor) && !Py_IS_TYPE(object, torch.parameter)) return false;
     try {
-      const TensorView target(seen.objects[0]);
+      const TensorView target(objects[0]);
       if (first) device = target.device();
       const auto matches = [&](const TensorView& view, DType dtype) {
         return view.dtype() == dtype && view.is_on(kernels.cuda, device) && view.has_layout_of(target);
       };
-      const TensorView source(seen.objects[1]);
+      const TensorView source(objects[1]);
       const DType dtype = target.dtype();
-      seen.pair = {target.data(), source.data(), nullptr, target.size(), dtype};
-      if (seen.objects[2]) {
-        const TensorView master(seen.objects[2]);
+      pair = {target.data(), source.data(), nullptr, target.size(), dtype};
+      if (objects[2]) {
+        const TensorView master(objects[2]);
         if (size_of(dtype) != 2 || !matches(master, DType::f32)) return false;
-        seen.pair.master = static_cast<float*>(master.data());
+        pair.master = static_cast<float*>(master.data());
       }
       return has_kernels(kernels, dtype) && target.is_dense() && target.is_on(kernels.cuda, device) &&
              matches(source, dtype);
@@ -79,7 +75,7 @@ class EmaPlan {
   }
 
   // Drops empty pairs and repeats, such as tied weights. Any other overlap has no single meaning.
-  static std::vector<EmaPair> independent_pairs(const std::vector<Seen>& all) {
+  static std::vector<EmaPair> independent_pairs(const std::vector<EmaPair>& all) {
     struct Span {
       uintptr_t begin, end;
       size_t index;
@@ -89,7 +85,7 @@ class EmaPlan {
     spans.reserve(3 * all.size());
     std::vector<bool> dropped(all.size());
     for (size_t i = 0; i < all.size(); ++i) {
-      const EmaPair& pair = all[i].pair;
+      const EmaPair& pair = all[i];
       const auto add = [&](const void* data, DType dtype, bool written) {
         const auto begin = reinterpret_cast<uintptr_t>(data);
         if (data) spans.push_back({begin, begin + pair.size * size_of(dtype), i, written});
@@ -106,7 +102,7 @@ class EmaPlan {
       if (dropped[span.index]) continue;
       const Span& earlier = span.written ? furthest : furthest_written;
       if (span.begin < earlier.end) {
-        if (span.index == earlier.index || !all[span.index].same_memory(all[earlier.index]))
+        if (span.index == earlier.index || !same_memory(all[span.index], all[earlier.index]))
           throw std::invalid_argument(
               "pairs " + std::to_string(earlier.index) + " and " + std::to_string(span.index) +
               " overlap in memory: a target may not share memory with a source or another target");
@@ -119,11 +115,12 @@ class EmaPlan {
     std::vector<EmaPair> kept;
     kept.reserve(all.size());
     for (size_t i = 0; i < all.size(); ++i)
-      if (!dropped[i]) kept.push_back(all[i].pair);
+      if (!dropped[i]) kept.push_back(all[i]);
     return kept;
   }
 
-  std::vector<Seen> seen_;
+  const bool same_objects_;
+  std::vector<EmaPair> seen_;
 };
 
 }  // namespace pyrep

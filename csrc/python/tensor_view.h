@@ -40,7 +40,8 @@ constexpr int32_t kDLPackCuda = 2;
 struct Torch {
   PyTypeObject *tensor, *parameter;
   const DLPackExchange* exchange;
-  PyObject *untyped_storage, *nbytes, *storage_offset, *is_neg;  // method names
+  PyObject *untyped_storage, *nbytes, *storage_offset;  // method names
+  PyObject* is_neg;  // the method itself
 };
 inline Torch torch;
 
@@ -53,6 +54,10 @@ struct Owned {
   Owned(const Owned&) = delete;
   ~Owned() { Py_DECREF(object); }
 };
+
+inline bool is_lazily_negated(PyObject* tensor) {
+  return Owned(PyObject_CallOneArg(torch.is_neg, tensor)).object == Py_True;
+}
 
 // Valid while the tensor is alive and unchanged.
 class TensorView {
@@ -122,7 +127,7 @@ class TensorView {
   // has been shrunk (as FSDP does), or if it is a lazy zero or a lazy negation.
   bool is_backed() const {
     if (size_ == 0) return true;
-    if (!raw_.data || call(object_, torch.is_neg)) return false;
+    if (!raw_.data || is_lazily_negated(object_)) return false;
     const Owned storage(PyObject_CallMethodNoArgs(object_, torch.untyped_storage));
     return call(object_, torch.storage_offset) * size_of(dtype()) + bytes() <= call(storage.object, torch.nbytes);
   }

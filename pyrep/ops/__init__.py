@@ -1,16 +1,19 @@
 """The fused ops. `pyrep.ops.reference` has each of them in plain PyTorch."""
 
 from pyrep.ops import reference
+from pyrep.ops._reduction import Reduction
 from pyrep.ops.batch_hinge_loss import batch_hinge_loss
 from pyrep.ops.cosine_loss import cosine_loss
 from pyrep.ops.count_closer import count_closer
-from pyrep.ops.edge_messages import edge_messages, edge_network, mlp
+from pyrep.ops.edge_messages import Aggregate, edge_messages, edge_network, mlp
 from pyrep.ops.ema_update import ema_update_
 from pyrep.ops.hinge_loss import hinge_loss
 from pyrep.ops.layers import Layer
 
 __all__ = [
+    "Aggregate",
     "Layer",
+    "Reduction",
     "batch_hinge_loss",
     "cosine_loss",
     "count_closer",

@@ -10,8 +10,7 @@ try:
     native: Any = importlib.import_module("pyrep._native")
 except ImportError as error:
     raise ImportError(
-        f"pyrep's compiled module is missing or broken ({error}). Build it with `pip install .` in a clone. "
-        "Python started in the clone itself sees only its sources: work elsewhere, or use `pip install -e .`."
+        f"pyrep's compiled module is missing or broken ({error}). Build it with `pip install .` in a clone."
     ) from error
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in native.cpu}

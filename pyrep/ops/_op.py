@@ -10,6 +10,7 @@ A call takes one of four routes:
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ Options = tuple[Any, ...]
 
 library = torch.library.Library("pyrep", "DEF")
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _Keys = torch._C.DispatchKey
 _ORDINARY_KEYS = torch._C.DispatchKeySet(_Keys.BackendSelect).add(_Keys.ADInplaceOrView).raw_repr()
 
@@ -52,11 +53,11 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def _all_plain(tensors: Tensors) -> bool:
-    return all(type(tensor) in _PLAIN_TYPES for tensor in tensors)
+    return _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def _wants_grad(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def _needs_reference(tensors: Tensors) -> bool:
@@ -95,7 +96,8 @@ class Op(ABC):
     def __init__(self) -> None:
         # Subclasses only to put the op's name on grad_fn.
         title = self.name.title().replace("_", "")
-        self._eager: Any = type(title, (_Eager,), {})
+        # Function.apply only adds checks for transforms, which the eager route has ruled out.
+        self._apply_eagerly = super(Function, type(title, (_Eager,), {})).apply  # type: ignore[misc]
         self._traced: Any = type(title, (_Traced,), {})
         options = f", {self.options_schema}" if self.options_schema else ""
         self.registered = self._register(
@@ -110,7 +112,7 @@ class Op(ABC):
             lambda grad, tensors, kept, needs, *options: _present(
                 self.run_backward(grad, tensors, kept, needs, options)
             ),
-            lambda grad, tensors, kept, needs, *options: _present(_empty_grads(tensors, needs)),
+            lambda grad, tensors, kept, needs, *options: [t.new_empty(t.shape) for t in compress(tensors, needs)],
         )
         library.impl(self.name, self._autograd_kernel, "Autograd")
 
@@ -130,7 +132,7 @@ class Op(ABC):
                 return self.reference(tensors, *options)
         elif unobserved() and _all_plain(tensors) and not tensors[0].is_meta:
             if self.differentiable and _wants_grad(tensors):
-                return self._eager.apply(self, options, *tensors)
+                return self._apply_eagerly(self, options, *tensors)
             return self.run(tensors, options)[0]
         elif _needs_reference(tensors):
             return self.reference(tensors, *options)
@@ -154,7 +156,7 @@ class Op(ABC):
     def run_backward(self, grad: Tensor, tensors: Any, kept: Any, needs: Sequence[bool], options: Options) -> Tensors:
         kernels, context = _backend.kernels_for(tensors[0])
         tensors = [tensor if tensor is None else dense(tensor) for tensor in tensors]
-        grads = _empty_grads(tensors, needs)
+        grads = [torch.empty_like(tensor) if needs[i] else None for i, tensor in enumerate(tensors)]
         self.backward(kernels, context, dense(grad), tensors, [t.contiguous() for t in kept], grads, *options)
         return grads
 
@@ -162,13 +164,6 @@ class Op(ABC):
         """The wanted gradients, in a form that can be differentiated and transformed again."""
         with torch._C._DisableAutocast():
             return _pull_back(lambda *values: self.reference(values, *options), tensors, needs, grad)
-
-
-def _empty_grads(tensors: Any, needs: Sequence[bool]) -> Tensors:
-    return [
-        torch.empty_like(tensor, memory_format=torch.contiguous_format) if need else None
-        for tensor, need in zip(tensors, needs, strict=True)
-    ]
 
 
 def _present(tensors: Tensors) -> list[Tensor]:
@@ -182,7 +177,7 @@ def _spread(values: Sequence[Tensor], places: Sequence[bool], others: Tensors | 
 
 
 def _pull_back(function: Callable[..., Any], tensors: Tensors, needs: Sequence[bool], grad: Any) -> Any:
-    wanted = [tensor for tensor, need in zip(tensors, needs, strict=True) if need]
+    wanted = compress(tensors, needs)
     return torch.func.vjp(lambda *values: function(*_spread(values, needs, tensors)), *wanted)[1](grad)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from pyrep.ops._precision import accumulator
@@ -18,7 +19,7 @@ def reduce(losses: Tensor, reduction: str) -> Tensor:
 
 
 def empty_loss(like: Tensor, rows: Sequence[int], reduction: str) -> Tensor:
-    return like.new_empty(rows if reduction == "none" else (), dtype=accumulator(like))
+    return torch.empty(rows if reduction == "none" else (), dtype=accumulator(like), device=like.device)
 
 
 def row_losses(

@@ -1,5 +1,7 @@
 """The momentum update of target networks and weight averages."""
 
+import functools
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -12,6 +14,8 @@ from pyrep.ops import _backend
 from pyrep.ops._checks import check_device, check_float, check_like, check_number
 from pyrep.ops._op import dense, is_wrapper, library, unobserved
 from pyrep.ops._precision import widened
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 Masters = Iterable[Tensor | None] | None
 
@@ -27,7 +31,24 @@ def ema_update_(
     Small steps round away in 16 bits. To keep them, give each 16-bit target a float32 tensor in `masters`, and the
     others None. It holds the unrounded average, and restarts from the target wherever the two disagree.
     """
-    update(_listed("targets", targets), _listed("sources", sources), masters and list(masters), decay, None)
+    _update(_listed("targets", targets), _listed("sources", sources), masters and list(masters), decay, None)
+
+
+class EmaLists:
+    """`ema_update_` for lists that are updated again and again, and so checked only once."""
+
+    def __init__(self, targets: list[Tensor], sources: list[Tensor], masters: list[Tensor | None]) -> None:
+        self._lists = targets, sources, masters if any(master is not None for master in masters) else None
+        self._plan = _backend.native.EmaPlan(True)
+
+    def update(self, decay: float) -> None:
+        _update(*self._lists, decay, self._plan)
+
+    def update_if_unchanged(self, decay: float) -> bool:
+        """False, with nothing done, if any tensor has changed its memory, layout, dtype or device."""
+        profiled = torch._C._autograd._profiler_enabled()
+        with torch.profiler.record_function("pyrep::ema_update_") if profiled else nullcontext():
+            return _run_directly(*self._lists, checked_decay(decay), None, self._plan)
 
 
 @torch.no_grad()
@@ -54,14 +75,13 @@ def _blended(target: Tensor, source: Tensor, master: Tensor | None, decay: float
     return end.clone() if decay == 0 else start.clone() if decay == 1 else start.lerp(end, 1 - decay)
 
 
-def update(targets: list[Any], sources: list[Any], masters: Any, decay: float | Tensor, plan: Any) -> None:
-    """`ema_update_` on lists. A `native.EmaPlan` that is passed again spares unchanged tensors their checks."""
+def _update(targets: list[Any], sources: list[Any], masters: Any, decay: float | Tensor, plan: Any) -> None:
     masters = masters or None
     if isinstance(decay, Tensor):
         check_float("decay", decay, "")
         value, on_device = 0.0, decay.detach()
     else:
-        value, on_device = _checked_decay(decay), None
+        value, on_device = checked_decay(decay), None
     compiling = torch.compiler.is_compiling()
     if not compiling and unobserved() and _run_directly(targets, sources, masters, value, on_device, plan):
         return
@@ -90,7 +110,7 @@ def _all_native(targets: list[Tensor]) -> bool:
     return all(_backend.has_kernel(target) for target in targets)
 
 
-def _checked_decay(decay: float) -> float:
+def checked_decay(decay: float) -> float:
     decay = check_number("decay", decay, at_least=0)
     if decay > 1:
         raise ValueError(f"decay must be at most 1, not {decay}")
@@ -116,6 +136,11 @@ def _check_lists(targets: list[Tensor], sources: list[Tensor], masters: Any) -> 
                 raise ValueError(f"masters[{i}] must be float32, with the shape of {name}, which must be 16-bit")
 
 
+@functools.cache
+def _recent_plans(kernels: Any) -> deque[Any]:
+    return deque(maxlen=8)
+
+
 def _run_directly(
     targets: list[Any], sources: list[Any], masters: Any, decay: float, on_device: Tensor | None, plan: Any
 ) -> bool:
@@ -123,12 +148,18 @@ def _run_directly(
     if not targets or not isinstance(targets[0], Tensor):
         return False
     if on_device is not None and on_device.is_cpu:
-        decay, on_device = _checked_decay(on_device.item()), None
+        decay, on_device = checked_decay(on_device.item()), None
     elif on_device is not None:
         on_device = on_device.to(targets[0].device, torch.float64)
     kernels, context = _backend.kernels_for(targets[0])
-    if not kernels.ema_update(context, plan or _backend.native.EmaPlan(), targets, sources, masters, decay, on_device):
-        return False
+    lists = targets, sources, masters, decay, on_device
+    recent = _recent_plans(kernels)
+    # A plan for other tensors gives up at the first pair.
+    if not any(kernels.ema_update(context, known, *lists) for known in ((plan,) if plan else tuple(recent))):
+        fresh = _backend.native.EmaPlan(False)
+        if plan or not kernels.ema_update(context, fresh, *lists):
+            return False
+        recent.appendleft(fresh)
     increment_version(targets)
     if masters:
         increment_version([master for master in masters if master is not None])

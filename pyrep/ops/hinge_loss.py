@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pyrep.ops._checks import check_choice, check_float, check_like, check_number
 from pyrep.ops._op import Op
-from pyrep.ops._precision import accumulator, autocast_loss_inputs, widened
+from pyrep.ops._precision import autocast_loss_inputs, widened
 from pyrep.ops._reduction import REDUCTIONS, Reduction, empty_loss, reduce, row_losses
 
 
@@ -76,8 +76,9 @@ class HingeLoss(Op):
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         pred = tensors[0]
-        rows = pred.shape[:1]
-        return [empty_loss(pred, rows, options[2]), pred.new_empty(rows, dtype=accumulator(pred))]
+        rows = pred.shape[0]
+        out = empty_loss(pred, (rows,), options[2])
+        return [out, out.new_empty(rows)]
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         margin, sigma, reduction = options

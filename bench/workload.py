@@ -1,0 +1,56 @@
+"""What an op gives the runner."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pyrep import ops
+from pyrep.ops.samples import Sample, probe, relative_error, with_gradients
+
+
+@dataclass
+class Contender:
+    forward: Callable[[], object]
+    step: Callable[[], object]
+    """Forward and backward."""
+    error: Callable[[], float] | None
+    """Against the reference in float64. None where there is nothing to compare."""
+
+
+@dataclass
+class Workload:
+    contenders: dict[str, Contender]
+    """Ours have names that start with "pyrep". The others are baselines."""
+    flops: float = 0
+    """The necessary matrix arithmetic of a step."""
+    traffic: float = 0
+    """The bytes that a step must read and write."""
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def contenders_for(
+    sample: Sample, eager: Callable[..., Tensor] | None = None, **others: Callable[..., Tensor]
+) -> dict[str, Contender]:
+    """Ours, a plain version (the reference by default), both compiled, and any others, on one sample."""
+    ours, eager = partial(sample.call, ops), eager or partial(sample.call, ops.reference)
+    functions = {"pyrep": ours, "pyrep compiled": compiled(ours), "eager": eager, "compiled": compiled(eager)}
+    functions |= {name.replace("_", " "): function for name, function in others.items()}
+    expected = sample.expected()
+    return {name: _contender(function, sample.tensors, expected) for name, function in functions.items()}
+
+
+def _contender(function: Callable[..., Tensor], tensors: Sequence[Tensor], expected: list[Tensor]) -> Contender:
+    leaves, forward = [tensor for tensor in tensors if tensor.requires_grad], partial(function, *tensors)
+    grad = probe(expected[0]).to(forward().dtype)
+
+    def error() -> float:
+        pairs = zip(with_gradients(forward(), tensors), expected, strict=True)
+        return max(relative_error(actual, exact.to(actual.dtype)) for actual, exact in pairs)
+
+    return Contender(forward, (lambda: torch.autograd.grad(forward(), leaves, grad)) if leaves else forward, error)

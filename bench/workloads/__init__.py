@@ -1,0 +1,1 @@
+"""One module per op, with DIMENSIONS, SHAPES and `set_up`."""

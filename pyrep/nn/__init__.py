@@ -1,0 +1,21 @@
+"""Modules over the fused ops."""
+
+from pyrep.nn.ema import EMA
+from pyrep.nn.losses import BatchHingeLoss, CosineLoss, HingeLoss
+from pyrep.nn.messages import AllPairsMessages
+from pyrep.nn.schedules import cosine_decay, linear_warmup, power_warmup
+from pyrep.nn.sequential import FusedMLP
+from pyrep.nn.swa import ema_multi_avg_fn
+
+__all__ = [
+    "EMA",
+    "AllPairsMessages",
+    "BatchHingeLoss",
+    "CosineLoss",
+    "FusedMLP",
+    "HingeLoss",
+    "cosine_decay",
+    "ema_multi_avg_fn",
+    "linear_warmup",
+    "power_warmup",
+]
