@@ -11,10 +11,7 @@ void count_tile(const CountCloser& op, const QueryTile<Acc>& tile) {
   Vec<Acc> bars[kQueryRows] = {};
   for (int r = 0; r < tile.count; ++r) {
     const Acc* match = static_cast<const Acc*>(op.matches) + (tile.first + r) * width;
-    for (int64_t k = 0; k < width; ++k) {
-      const auto gap = tile.rows[r][k] - splat(match[k]);
-      bars[r] += gap * gap;
-    }
+    for (int64_t k = 0; k < width; ++k) bars[r] = add_square(bars[r], tile.rows[r][k] - splat(match[k]));
   }
   decltype(lane_indices(Acc{})) closer[kQueryRows] = {}, tied[kQueryRows] = {};
   tile.for_each_distance(0, tile.all.key_count, [&](int r, int64_t, Vec<Acc> distance, int lanes) PYREP_ALWAYS {

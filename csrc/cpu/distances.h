@@ -8,6 +8,23 @@ namespace pyrep::PYREP_ISA {
 
 constexpr int kQueryRows = 4;
 
+// sum + gap^2, rounded the same way wherever it is used. Left to itself, the compiler fuses only some.
+template <class V>
+PYREP_INLINE V add_square(V sum, V gap) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof gap[0] == 4) return _mm512_fmadd_ps(gap, gap, sum);
+  else return _mm512_fmadd_pd(gap, gap, sum);
+#elif defined(__AVX2__)
+  if constexpr (sizeof gap[0] == 4) return _mm256_fmadd_ps(gap, gap, sum);
+  else return _mm256_fmadd_pd(gap, gap, sum);
+#elif defined(__aarch64__)
+  if constexpr (sizeof gap[0] == 4) return vfmaq_f32(sum, gap, gap);
+  else return vfmaq_f64(sum, gap, gap);
+#else
+  return sum + gap * gap;
+#endif
+}
+
 template <class Acc>
 struct QueryTile {
   const Distances& all;
@@ -34,8 +51,7 @@ struct QueryTile {
         for (int r = 0; r < kQueryRows; ++r)
 #pragma GCC unroll 4
           for (int v = 0; v < kTileVectors; ++v) {
-            const auto gap = rows[r][k] - load(keys + k * kKeyPanel + v * kLanes<Acc>);
-            sums[r][v] += gap * gap;
+            sums[r][v] = add_square(sums[r][v], rows[r][k] - load(keys + k * kKeyPanel + v * kLanes<Acc>));
           }
 #pragma GCC unroll 4
       for (int r = 0; r < kQueryRows; ++r)

@@ -113,3 +113,10 @@ def test_the_comparison_can_fail():
             results = sample.results()
             results[index] = spoil(results[index])
             assert sample.excess(results) > 1
+
+
+@pytest.mark.parametrize("dim", [1, 10, 77])
+def test_a_key_equal_to_the_match_ties_with_it_exactly(dim, backend):
+    for dtype in backend.dtypes:
+        queries, matches = torch.randn(2, 70, dim).to(backend.device, dtype)
+        assert (ops.count_closer(queries, matches, torch.cat([matches, matches]))[:, 1] >= 2).all()

@@ -1,0 +1,3 @@
+from pyrep.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The methods. They never import each other."""

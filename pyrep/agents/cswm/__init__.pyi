@@ -1,0 +1,9 @@
+from .authors import import_checkpoint as import_checkpoint
+from .config import Config as Config
+from .config import configure as configure
+from .evaluation import score as score
+from .model import WorldModel as WorldModel
+from .runs import evaluate as evaluate
+from .runs import load as load
+from .runs import train as train
+from .summary import summarise as summarise

@@ -1,0 +1,148 @@
+"""Trains the extractor on the CPU a few images at a time, with the results of the whole batch.
+
+At the paper's size one activation is 330 MB. Run whole, every pass over it goes through main memory and faults in
+a fresh tensor. Here only each convolution's output is stored, because BatchNorm must see all of it before any of it
+moves on. All else is done, and in backward redone, on chunks that stay in cache.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK_ELEMENTS = 1_300_000
+
+
+def chunked_convs(frames: Tensor, convs: Any, norms: Any, slope: float) -> Tensor:
+    """conv, (norm, leaky ReLU, conv)... on uint8 frames over 255, in training mode."""
+    autocast = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if autocast else convs[0].weight.dtype
+    weights = [convs[0].weight / 255, *(conv.weight for conv in convs[1:])]
+    tensors = [t.to(dtype) for weight, conv in zip(weights, convs, strict=True) for t in (weight, conv.bias)]
+    tensors += [t for norm in norms for t in (norm.weight, norm.bias)]
+    with torch.autocast("cpu", enabled=False):
+        return _ChunkedConvs.apply(frames, convs, norms, slope, *tensors)
+
+
+def _new_activation(like: Tensor, batch: int) -> Tensor:
+    """Channels last, and from NumPy, which asks for huge pages."""
+    _, channels, height, width = like.shape
+    memory = torch.from_numpy(np.empty((batch, height, width, channels * like.element_size()), np.uint8))
+    return memory.view(like.dtype).permute(0, 3, 1, 2)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """[pixels, channels]."""
+    return x.permute(0, 2, 3, 1).reshape(-1, x.shape[1])
+
+
+@dataclass
+class _Norm:
+    """A BatchNorm with this batch's statistics."""
+
+    scale: Tensor
+    shift: Tensor
+    mean: Tensor
+    variance: Tensor
+    eps: float
+
+    def activate(self, y: Tensor, slope: float) -> Tensor:
+        return F.leaky_relu_(F.batch_norm(y, self.mean, self.variance, self.scale, self.shift, eps=self.eps), slope)
+
+    def parameter_gradients(self, grad: Tensor, y: Tensor) -> Tensor:
+        arguments = self.scale, None, None, self.mean, (self.variance + self.eps).rsqrt(), True, self.eps
+        return torch.stack(torch.ops.aten.native_batch_norm_backward(grad, y, *arguments, [False, True, True])[1:])
+
+    def input_gradient(self, totals: Tensor, count: int, grad: Tensor, y: Tensor) -> Tensor:
+        """`gain * (grad - mean(grad) - normal * mean(grad * normal))`, as one affine map of y and one of grad."""
+        gain, (mean_product, mean_grad) = self.scale * (self.variance + self.eps).rsqrt(), totals / count
+        out = F.batch_norm(y, self.mean, self.variance, -gain * mean_product, -gain * mean_grad, eps=self.eps)
+        width = y.shape[3]
+        # Whole image rows at a time, since torch is slow to broadcast over a short last dimension.
+        rows, grads = (_rows(x).view(-1, width * len(gain)) for x in (out, grad))
+        rows.addcmul_(grads, gain.repeat(width).to(rows.dtype))
+        return out
+
+
+class _ChunkedConvs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, frames: Tensor, convs: Any, norms: Any, slope: float, *tensors: Tensor) -> Tensor:
+        ctx.convs, ctx.slope, ctx.norms = convs, slope, []
+        outputs: list[Tensor] = []
+        for i, conv in enumerate(convs):
+            statistics = []
+            for chunk in _chunks(frames, convs):
+                x = _layer_input(ctx, i, frames, outputs, chunk, tensors[0].dtype)
+                y = F.conv2d(x, *tensors[2 * i : 2 * i + 2], conv.stride, conv.padding)
+                if len(outputs) == i:
+                    outputs.append(_new_activation(y, len(frames)))
+                outputs[i][chunk] = y
+                if i < len(norms):
+                    statistics.append((len(y), *_moments(y, norms[i].weight)))
+            if i < len(norms):
+                affine = tensors[2 * (len(convs) + i) :][:2]
+                ctx.norms.append(_finish_norm(norms[i], *affine, statistics, outputs[i][:, 0].numel()))
+        ctx.save_for_backward(frames, *outputs[:-1], *tensors[: 2 * len(convs) : 2])
+        return outputs[-1].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("for second derivatives through the extractor, give it float images instead of uint8")
+        frames, *saved = ctx.saved_tensors
+        outputs, weights = saved[: len(ctx.norms)], saved[len(ctx.norms) :]
+        # A bias before BatchNorm has no effect, so only the last has a gradient.
+        conv_grads = [[torch.zeros_like(w, dtype=ctx.norms[0].scale.dtype), w.new_zeros(len(w))] for w in weights]
+        conv_grads[-1][1] = grad.sum((0, 2, 3))
+        norm_grads = [norm.scale.new_zeros(2, len(norm.scale)) for norm in ctx.norms]
+        grad, carried = grad.contiguous(memory_format=torch.channels_last), torch.empty(0)
+        for i, conv in reversed(list(enumerate(ctx.convs))):
+            for chunk in _chunks(frames, ctx.convs):
+                y_grad = grad[chunk]
+                if i < len(outputs):
+                    y_grad = ctx.norms[i].input_gradient(norm_grads[i], outputs[i][:, 0].numel(), y_grad, outputs[i][chunk])
+                x = _layer_input(ctx, i, frames, outputs, chunk, weights[0].dtype)
+                geometry = conv.stride, conv.padding, (1, 1), False, (0, 0), 1
+                x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(y_grad, x, weights[i], None, *geometry, (i > 0, True, False))
+                conv_grads[i][0] += weight_grad
+                if i > 0:  # every hidden layer has one shape, so this chunk of `carried` can be overwritten
+                    carried = carried if carried.numel() else _new_activation(x, len(frames))
+                    torch.ops.aten.leaky_relu_backward.grad_input(x_grad, x, ctx.slope, True, grad_input=carried[chunk])
+                    norm_grads[i - 1] += ctx.norms[i - 1].parameter_gradients(carried[chunk], outputs[i - 1][chunk])
+            grad = carried
+        return None, None, None, None, *(tensor for pair in (*conv_grads, *norm_grads) for tensor in pair)
+
+
+def _chunks(frames: Tensor, convs: Any) -> Iterator[slice]:
+    channels = max(frames.shape[1], convs[0].out_channels // convs[0].stride[0] ** 2)
+    most = max(1, CHUNK_ELEMENTS // (channels * frames[0, 0].numel()))
+    step = math.ceil(len(frames) / math.ceil(len(frames) / most))  # equal chunks, since oneDNN prepares for each size anew
+    return (slice(first, first + step) for first in range(0, len(frames), step))
+
+
+def _layer_input(ctx: Any, i: int, frames: Tensor, outputs: Sequence[Tensor], chunk: slice, dtype: torch.dtype) -> Tensor:
+    if i == 0:
+        return frames[chunk].to(dtype, memory_format=torch.channels_last)
+    return ctx.norms[i - 1].activate(outputs[i - 1][chunk], ctx.slope)
+
+
+def _moments(y: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, in the dtype of `like`."""
+    return torch.batch_norm_update_stats(y, torch.zeros_like(like), torch.zeros_like(like), 0.0)
+
+
+def _finish_norm(module: Any, scale: Tensor, shift: Tensor, statistics: Any, count: int) -> _Norm:
+    """Pools the chunks' moments, and moves the module's running ones as it would have."""
+    sizes, means, variances = zip(*statistics, strict=True)
+    shares, centres = scale.new_tensor(sizes) / sum(sizes), torch.stack(means)
+    mean = shares @ centres
+    variance = shares @ (torch.stack(variances) + (centres - mean).square())
+    module.running_mean.lerp_(mean, module.momentum)
+    module.running_var.lerp_(variance * count / max(1, count - 1), module.momentum)
+    module.num_batches_tracked += 1
+    return _Norm(scale, shift, mean, variance, module.eps)

@@ -1,0 +1,66 @@
+"""The convolutions from an image to each slot's map, and back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pyrep.agents.cswm.chunked_convs import chunked_convs
+from pyrep.errors import InputError
+
+
+class Conv(NamedTuple):
+    kernel: int
+    stride: int = 1
+    padding: int = 0
+
+
+CONVS = {
+    "small": [Conv(10, 10), Conv(1)],
+    "medium": [Conv(9, padding=4), Conv(5, 5)],
+    "large": [Conv(3, padding=1)] * 4,
+}
+REDUCTION = {"small": 10, "medium": 5, "large": 1}
+
+
+def map_shape(size: str, height: int, width: int) -> tuple[int, int]:
+    step = REDUCTION[size]
+    if min(height, width) < step:
+        raise InputError(f"the {size} extractor needs images of at least {step} x {step}, not {height} x {width}")
+    return height // step, width // step
+
+
+class Extractor(nn.Module):
+    """Convolutions with BatchNorm and a rectifier between them, and a sigmoid at the end."""
+
+    def __init__(self, size: str, channels: int, width: int, maps: int) -> None:
+        super().__init__()
+        widths = [channels, *[width] * (len(CONVS[size]) - 1), maps]
+        self.convs = nn.ModuleList(nn.Conv2d(widths[i], widths[i + 1], *conv) for i, conv in enumerate(CONVS[size]))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(width) for _ in self.convs[1:])
+        self.slope = 0.01 if size == "medium" else 0.0
+        for name, parameter in self.convs.named_parameters():
+            nn.init.xavier_uniform_(parameter) if name.endswith("weight") else nn.init.zeros_(parameter)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[B, C, H, W], as uint8 or as floats in 0..1."""
+        if self.training and images.is_cpu and images.dtype == torch.uint8:
+            return chunked_convs(images, self.convs, self.norms, self.slope).sigmoid()
+        dtype = next(self.parameters()).dtype
+        x = self.convs[0](images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype))
+        for norm, conv in zip(self.norms, self.convs[1:], strict=True):
+            x = conv(nn.functional.leaky_relu_(norm(x), self.slope))
+        return x.sigmoid()
+
+
+def deconvolutions(size: str, maps: int, width: int, image_shape: tuple[int, int, int]) -> nn.Sequential:
+    """The extractor in reverse, from maps to the logits of an image [C, H, W]."""
+    convs, layers = CONVS[size][::-1], nn.Sequential()
+    widths = [maps, *[width] * (len(convs) - 1), image_shape[0]]
+    for i, conv in enumerate(convs):
+        leftover = image_shape[1] % conv.stride, image_shape[2] % conv.stride
+        layers.append(nn.ConvTranspose2d(widths[i], widths[i + 1], conv.kernel, conv.stride, conv.padding, leftover))
+        if i < len(convs) - 1:
+            layers.extend([nn.ReLU()] if size == "small" else [nn.BatchNorm2d(width), nn.ReLU()])
+    return layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

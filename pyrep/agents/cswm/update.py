@@ -1,0 +1,84 @@
+"""The losses, and one training update."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyrep import ops
+from pyrep.agents.cswm.model import WorldModel
+from pyrep.agents.cswm.sampling import Batch, Sampler
+from pyrep.run.device import autocast
+
+Losses = dict[str, Tensor]
+
+
+def contrastive_loss(model: WorldModel, batch: Batch) -> Losses:
+    config = model.config
+    # Two calls, so that each has its own BatchNorm statistics, as in the authors' code.
+    z, z_next = model.encode(batch.frames), model.encode(batch.next_frames)
+    predicted = model.advance(z, batch.actions)
+    anchor = z if config.anchor == "current" else None
+    if config.negatives == "all":
+        loss, negatives = ops.batch_hinge_loss, z
+    else:
+        loss = ops.hinge_loss  # type: ignore[assignment]
+        negatives = z[batch.shuffle] if batch.negative_frames is None else model.encode(batch.negative_frames)
+    return {"loss": loss(predicted, z_next, negatives, anchor=anchor, margin=config.margin, sigma=config.sigma)}
+
+
+def pixel_error(model: WorldModel, z: Tensor, frames: Tensor) -> Tensor:
+    """Cross-entropy, summed over each image."""
+    return F.binary_cross_entropy_with_logits(model.decode(z), frames.permute(0, 3, 1, 2) / 255, reduction="sum") / len(z)
+
+
+def pixel_loss(model: WorldModel, batch: Batch) -> Losses:
+    z = model.encode(batch.frames)
+    return {
+        "reconstruction": pixel_error(model, z, batch.frames),
+        "prediction": pixel_error(model, model.advance(z, batch.actions), batch.next_frames),
+    }
+
+
+def autoencoder_loss(model: WorldModel, batch: Batch) -> Losses:
+    if model.config.objective == "ae":
+        return {"reconstruction": pixel_error(model, model.encode(batch.frames), batch.frames)}
+    mean, log_variance = model.encoder_output(batch.frames).chunk(2, -1)
+    z = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+    divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / (2 * len(z))
+    return {"reconstruction": pixel_error(model, z, batch.frames), "divergence": divergence}
+
+
+def frozen_encoder_loss(model: WorldModel, batch: Batch) -> Losses:
+    model.extractor.eval()
+    with torch.no_grad():
+        z, z_next = model.encode(batch.frames), model.encode(batch.next_frames)
+    return {"transition": (model.advance(z, batch.actions) - z_next).square().sum() / len(z)}
+
+
+PHASES = {
+    "contrastive": [contrastive_loss],
+    "pixels": [pixel_loss],
+    "ae": [autoencoder_loss, frozen_encoder_loss],
+    "vae": [autoencoder_loss, frozen_encoder_loss],
+}
+
+
+class Learner:
+    def __init__(self, model: WorldModel, sampler: Sampler) -> None:
+        self.model, self.sampler, self.config = model, sampler, model.config
+        self.optimiser = torch.optim.Adam(model.parameters(), self.config.learning_rate, fused=True)
+        self.updates = 0
+
+    def update(self) -> Losses:
+        config, phases = self.config, PHASES[self.config.objective]
+        phase, progress = divmod(self.updates * len(phases), config.steps)
+        remaining = 1 - progress / config.steps
+        self.optimiser.param_groups[0]["lr"] = config.learning_rate * min(1, remaining / (config.decay_share or 1e-9))
+        self.updates += 1
+
+        with autocast(self.sampler.device, config.precision):
+            losses = phases[phase](self.model, self.sampler.draw())
+        self.optimiser.zero_grad()
+        torch.autograd.backward(list(losses.values()))
+        self.optimiser.step()
+        return losses

@@ -1,0 +1,144 @@
+"""The `pyrep` command. Each command imports what it needs when it runs, so that --help is quick."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+from tyro.conf import Positional
+
+from pyrep.errors import DivergedError, InputError
+
+METHODS = ("cswm",)
+
+
+def _agent(method: str) -> Any:
+    return importlib.import_module(f"pyrep.agents.{method}")
+
+
+def _show(results: dict[str, Any]) -> None:
+    print(f"\n{_agent(results['method']).summarise(results['metrics'])}")
+
+
+def train(arguments: list[str]) -> None:
+    """Trains a method, and evaluates it."""
+    parser = argparse.ArgumentParser("pyrep train", description="For a method's settings: pyrep train METHOD --help")
+    parser.add_argument("method", choices=METHODS)
+    method = parser.parse_args(arguments[:1]).method
+    agent = _agent(method)
+    # These flags decide the defaults of the others.
+    early = argparse.ArgumentParser(f"pyrep train {method}", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for flag, kind in (("--env", str), ("--preset", str), ("--objects", int)):
+        if flag[2:] in agent.Config.__dataclass_fields__:
+            early.add_argument(flag, type=kind)
+    defaults = agent.configure(**vars(early.parse_known_args(arguments[1:])[0]))
+    config = tyro.cli(agent.Config, default=defaults, args=arguments[1:], prog=early.prog)
+    results = agent.train(config)
+    _show(results)
+    print(f"\nThe run is in {results['run']}", *sorted(Path(results["run"]).glob("*.png")), sep="\n  ")
+
+
+def evaluate(
+    run: Positional[Path], data: Path | None = None, episodes: int | None = None, device: str = "auto", json: bool = False
+) -> None:
+    """Scores a finished run.
+
+    Args:
+        run: The run's folder.
+        data: For C-SWM, a file of episodes to use in place of the run's own.
+        episodes: How many episodes to use.
+        device: cpu, cuda, cuda:N, or auto.
+        json: Print the results as JSON.
+    """
+    from pyrep.run.folder import RunFolder, as_json
+
+    results = _agent(RunFolder(run).method).evaluate(run, data, episodes=episodes, device=device)
+    print(as_json(results), end="") if json else _show(results)
+
+
+def collect(
+    env: str,
+    out: Path | None = None,
+    episodes: int = 1000,
+    steps: int | None = None,
+    seed: int = 1,
+    size: int | None = None,
+    objects: int | None = None,
+    image_size: int | None = None,
+) -> None:
+    """Saves episodes of random play.
+
+    Args:
+        env: shapes, cubes, balls, pong, space_invaders, or the id of a Gymnasium environment.
+        out: A new HDF5 file. Default: ENV-SEED.h5.
+        episodes: How many to play.
+        steps: The most steps in each. Default: 10 for balls, pong and space_invaders, and otherwise 100.
+        seed: Seeds the starts and the actions.
+        size: Cells along the side of a grid, or the box of balls in tens of pixels.
+        objects: Objects in shapes, cubes or balls.
+        image_size: Resizes a Gymnasium environment's frames to this square.
+    """
+    from pyrep import data
+    from pyrep.storage import check_new
+
+    out = out or Path(f"{env.replace('/', '-')}-{seed}.h5")
+    check_new(out)
+    if steps is None:
+        steps = 10 if env in ("balls", "pong", "space_invaders") else 100
+    played = data.collect(env, episodes, steps, seed=seed, size=size, objects=objects, image_size=image_size)
+    data.save(played, out)
+    print(f"Wrote {played.transitions:,} transitions in {len(played):,} episodes to {out} ({out.stat().st_size / 1e6:.1f} MB)")
+
+
+def import_checkpoint(
+    method: Positional[Literal["cswm"]],
+    checkpoint: Annotated[Positional[Path], tyro.conf.arg(metavar="MODEL.pt")],
+    out: Path | None = None,
+    actions: Literal["per-slot", "copied", "none"] | None = None,
+) -> None:
+    """Makes a run from a checkpoint of the authors' code.
+
+    Args:
+        method: Whose checkpoint it is.
+        checkpoint: Their model.pt.
+        out: The run's folder, which must be new or empty.
+        actions: How it was trained. Default: copied for the medium extractor, and otherwise per-slot.
+    """
+    run = _agent(method).import_checkpoint(checkpoint, out, actions=actions)
+    print(f"The run is in {run}, with actions {_agent(method).load(run).config.actions}")
+
+
+def doctor() -> None:
+    """Prints what is installed, and checks every op on every device."""
+    from pyrep.doctor import main
+
+    sys.exit(main())
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "eval": evaluate,
+    "collect": collect,
+    "import": import_checkpoint,
+    "doctor": doctor,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    listing = "\n".join(f"  {name:9}{str(command.__doc__).splitlines()[0]}" for name, command in COMMANDS.items())
+    parser = argparse.ArgumentParser("pyrep", epilog=f"commands:\n{listing}", formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=COMMANDS)
+    name = parser.parse_args(argv[:1]).command
+    try:
+        if name == "train":
+            train(argv[1:])
+        else:
+            tyro.cli(COMMANDS[name], args=argv[1:], prog=f"pyrep {name}")
+    except (InputError, DivergedError, ImportError, OSError) as error:
+        sys.exit(f"pyrep: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

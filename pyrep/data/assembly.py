@@ -1,0 +1,120 @@
+"""Builds `Episodes` from arrays in the forms that people save them in."""
+
+from typing import Any
+
+import numpy as np
+
+from pyrep.data.episodes import Array, Episodes
+from pyrep.errors import InputError
+
+MAX_CHANNELS = 16
+
+
+class PixelScale:
+    """Converts pixels to uint8 a piece at a time, though only the whole file can tell 0..1 from 0..255."""
+
+    def __init__(self) -> None:
+        self._peak = 0.0
+        self._stretched: list[Array] = []
+
+    def convert(self, pixels: Array, name: str, out: Array | None = None) -> Array:
+        """The result is only final after `finish`."""
+        if pixels.dtype.kind not in "buif":
+            raise InputError(f"{name} holds {pixels.dtype}, not pixels")
+        out = np.empty(pixels.shape, np.uint8) if out is None else out
+        if pixels.dtype == np.uint8 or pixels.size == 0:
+            out[...] = pixels
+            return out
+        low, high = float(pixels.min()), float(pixels.max())
+        if not np.isfinite([low, high]).all():
+            raise InputError(f"{name} has NaN or infinite pixels")
+        if low < -1e-3 or high > 255.001:
+            raise InputError(f"{name} has pixels from {low:g} to {high:g}, but they must lie in 0..1 or 0..255")
+        if pixels.dtype.kind in "bf" and high <= 1.001:
+            self._stretched.append(out)
+            pixels = pixels * np.float32(255)
+        elif pixels.dtype.kind == "f":
+            self._peak = max(self._peak, high)
+        out[...] = np.rint(pixels) if pixels.dtype.kind == "f" else pixels
+        return out
+
+    def finish(self) -> None:
+        if 0 < self._peak < 16:
+            raise InputError(f"the brightest pixel is {self._peak:g}, which fits neither 0..1 nor 0..255: rescale or clip them")
+        for piece in self._stretched if self._peak else ():
+            piece[...] = piece > 127  # they were merely dark
+        self._stretched.clear()
+
+
+def channels_last(frames: Array, name: str) -> Array:
+    """A view of [N, H, W], [N, C, H, W] or [N, H, W, C] as the last of these."""
+    if frames.ndim == 3:
+        return frames[..., None]
+    if frames.ndim != 4:
+        raise InputError(f"{name} must hold images, but each entry has shape {list(frames.shape[1:])}")
+    first, middle, last = frames.shape[1:]
+    if last <= MAX_CHANNELS and last < min(first, middle):
+        return frames
+    if first <= MAX_CHANNELS and first < min(middle, last):
+        return frames.transpose(0, 2, 3, 1)
+    raise InputError(
+        f"{name} has frames of shape {[first, middle, last]}, and neither end looks like channels: "
+        f"there must be at most {MAX_CHANNELS}, and fewer than rows or columns"
+    )
+
+
+def tidy_actions(actions: Array) -> Array:
+    """int64 [T] for whole numbers in one column, whatever their dtype, and otherwise float32 [T, A]."""
+    if actions.dtype.kind not in "buif":
+        raise InputError(f"actions must be numbers, not {actions.dtype}")
+    actions = actions.reshape(len(actions), -1)
+    if actions.shape[1] == 1 and (np.abs(actions) < 2**31).all() and (actions == np.rint(actions)).all():
+        return actions[:, 0].astype(np.int64)
+    return actions.astype(np.float32)
+
+
+class Assembler:
+    """Collects episodes one by one."""
+
+    def __init__(self) -> None:
+        self._frames: list[Array] = []
+        self._actions: list[Array] = []
+
+    def add(self, name: str, frames: Array, actions: Array | None, next_frames: Array | None = None) -> None:
+        """Action t is the one taken at frame t. A last action that leads to no frame is dropped."""
+        frames = channels_last(frames, name)
+        if self._frames and frames.shape[1:] != self._frames[0].shape[1:]:
+            raise InputError(f"{name} has frames of shape {list(frames.shape[1:])}, but earlier ones are {list(self._frames[0].shape[1:])}")
+        counts = (len(frames),) if next_frames is not None else (len(frames) - 1, len(frames))
+        if actions is not None and (actions.ndim == 0 or len(actions) not in counts):
+            raise InputError(f"{name} has {len(frames)} frames, but actions of shape {list(actions.shape)}")
+        if next_frames is None:
+            self._keep(frames, actions, 0, len(frames) - 1)
+            return
+        next_frames = channels_last(next_frames, name)
+        if next_frames.shape != frames.shape:
+            raise InputError(f"{name} has observations of shape {list(frames.shape)}, but next ones of {list(next_frames.shape)}")
+        # Where one transition does not start from the last one's end, a new episode begins.
+        starts = [t for t in range(len(frames)) if t == 0 or not np.array_equal(frames[t], next_frames[t - 1])]
+        for start, stop in zip(starts, [*starts[1:], len(frames)], strict=False):
+            self._keep(np.concatenate([frames[start:stop], next_frames[stop - 1 : stop]]), actions, start, stop)
+
+    def _keep(self, frames: Array, actions: Array | None, start: int, stop: int) -> None:
+        if stop > start:
+            self._frames.append(frames)
+            if actions is not None:
+                self._actions.append(actions[start:stop].reshape(stop - start, -1))
+
+    def finish(self, **details: Any) -> Episodes:
+        if not self._frames:
+            raise InputError("there are no transitions: an episode needs two frames or more")
+        if len(self._actions) not in (0, len(self._frames)) or len({part.shape[1] for part in self._actions}) > 1:
+            raise InputError("the episodes' actions differ in size, or some episodes have none")
+        lengths = np.array([len(part) - 1 for part in self._frames])
+        stop = int(lengths.sum()) + len(lengths)
+        frames = np.empty((stop, *self._frames[0].shape[1:]), np.uint8)
+        while self._frames:  # freeing each piece as it is copied, and last first, so that memory is not doubled
+            part = self._frames.pop()
+            frames[stop - len(part) : stop] = part
+            stop -= len(part)
+        return Episodes(frames, lengths, tidy_actions(np.concatenate(self._actions)) if self._actions else None, **details)

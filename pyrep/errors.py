@@ -1,0 +1,6 @@
+class InputError(ValueError):
+    """A fault in the user's settings or files. The command line prints it without a traceback."""
+
+
+class DivergedError(ArithmeticError):
+    """Training or a model gave values that are not finite."""

@@ -1,0 +1,1 @@
+"""What every training run shares: its settings, folder, log and loop."""

@@ -1,0 +1,108 @@
+"""A run's folder: config.json, metrics.jsonl, checkpoints/ and results.json."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+from torch import nn
+
+from pyrep.doctor import describe
+from pyrep.errors import InputError
+from pyrep.run.config import RunConfig
+from pyrep.storage import atomic_file, check_format
+
+FORMAT = 1
+
+
+def check_unused(out: Path | None) -> None:
+    if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is in use, and a run never overwrites anything: choose another --out")
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, default=str, allow_nan=False) + "\n"
+
+
+class RunFolder:
+    """Opens an existing run. `create` starts one."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        try:
+            record = json.loads((self.path / "config.json").read_bytes())
+            check_format(record["format"], FORMAT)
+            self.method: str = record["method"]
+            self.settings: dict[str, Any] = record["settings"]
+            self.facts: dict[str, Any] = record["facts"]
+            """What the agent learned from its data or environment, and needs to rebuild its model."""
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"cannot open the run {self.path}: {error}") from error
+
+    @classmethod
+    def create(cls, method: str, name: str, config: RunConfig, facts: Mapping[str, Any]) -> Self:
+        """In `config.out`, or else in the first free runs/METHOD-NAME-N."""
+        check_unused(config.out)
+        path = config.out or _claim_folder(f"{method}-{''.join(c if c.isalnum() else '_' for c in name)[:40]}")
+        (path / "checkpoints").mkdir(parents=True)  # fails for the second of two runs that race to one folder
+        settings = {key: value.resolve() if isinstance(value, Path) else value for key, value in asdict(config).items()}
+        with atomic_file(path / "config.json") as partial:
+            partial.write_text(as_json({"format": FORMAT, "method": method, "settings": settings, "facts": facts}))
+        return cls(path)
+
+    def expect(self, method: str) -> Self:
+        if self.method != method:
+            raise InputError(f"{self.path} is a run of {self.method}, not of {method}")
+        return self
+
+    def log(self, row: Mapping[str, float]) -> None:
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rows(self) -> list[dict[str, float]]:
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+
+    def save_model(self, model: nn.Module) -> None:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+        with atomic_file(self.path / "checkpoints" / "model.safetensors") as partial:
+            partial.write_bytes(safetensors.torch.save(tensors))
+
+    def load_model(self, model: nn.Module) -> None:
+        try:
+            model.load_state_dict(safetensors.torch.load_file(self.path / "checkpoints" / "model.safetensors"))
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(f"{self.path} has no usable weights: {error}") from error
+
+    def results(self, metrics: Mapping[str, float], timing: Mapping[str, float], protocol: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "method": self.method,
+            "run": str(self.path),
+            "metrics": dict(metrics),
+            "timing": dict(timing),
+            "protocol": dict(protocol),
+            "machine": describe(),
+        }
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        with atomic_file(self.path / "results.json") as partial:
+            partial.write_text(as_json(results))
+
+    def training_timing(self) -> dict[str, float]:
+        """Empty for a run that was imported, or has not finished."""
+        path = self.path / "results.json"
+        return json.loads(path.read_bytes())["timing"] if path.exists() else {}
+
+
+def _claim_folder(stem: str) -> Path:
+    for number in count(1):
+        try:
+            (path := Path("runs") / f"{stem}-{number}").mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return path
