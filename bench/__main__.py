@@ -4,7 +4,9 @@ import argparse
 import importlib
 import os
 import pkgutil
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,34 +17,40 @@ from pyrep.doctor import describe
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Among millions of ReLUs a few flip with any rounding, so these are wider than the tests' limits.
 ERROR_LIMITS = {"fp32": 5e-3, "bf16": 0.15, "fp16": 0.15}
-WORKLOADS = {
-    info.name: importlib.import_module(f"bench.workloads.{info.name}") for info in pkgutil.iter_modules(workloads.__path__)
-}
+OPS = [module.name for module in pkgutil.iter_modules(workloads.__path__)]
+
+
+def workload_module(op: str) -> Any:
+    """Imported only when asked for, since each has its own dependencies."""
+    return importlib.import_module(f"bench.workloads.{op}")
 
 
 def parse() -> argparse.Namespace:
-    shapes = "\n".join(f"  {name:18}{module.DIMENSIONS}" for name, module in WORKLOADS.items())
-    parser = argparse.ArgumentParser(
-        "python -m bench", description=__doc__, epilog=f"ops and their shapes:\n{shapes}", formatter_class=argparse.RawTextHelpFormatter
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument(
+        "ops", nargs="*", metavar="OP", help=f"any of {', '.join(OPS)} (default: all but the agents' updates)"
     )
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
-    parser.add_argument("--shape", action="append", help="sizes with commas; may be repeated (default: the op's own list)")
+    parser.add_argument(
+        "--shape", action="append", help="sizes with commas; may be repeated (default: the op's own list)"
+    )
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["fp32"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=0.7, help="time spent on each measurement")
-    parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help="leave out baselines named with these words")
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="WORD", help="leave out baselines named with these words"
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for the table, JSON and plot")
     parser.add_argument("--trace", action="store_true", help="also write a torch.profiler trace of each workload")
     parser.add_argument("--nvtx", action="store_true", help="also run each step in NVTX ranges, for Nsight")
     args = parser.parse_args()
-    args.ops = args.ops or list(WORKLOADS)
+    args.ops = args.ops or [op for op in OPS if op == "ema_update" or not op.endswith("_update")]
     for op in args.ops:
-        if op not in WORKLOADS:
-            parser.error(f"unknown op {op!r}: choose from {', '.join(WORKLOADS)}")
+        if op not in OPS:
+            parser.error(f"unknown op {op!r}: choose from {', '.join(OPS)}")
+        module = workload_module(op)
         for shape in args.shape or ():
-            sizes = shape.split(",")
-            if len(sizes) != len(WORKLOADS[op].DIMENSIONS.split(",")) or not all(n.strip().isdecimal() for n in sizes):
-                parser.error(f"--shape for {op} is {WORKLOADS[op].DIMENSIONS}, not {shape}")
+            if shape not in module.SHAPES and re.sub(r"\d+", "0", shape) != re.sub(r"\d+", "0", module.SHAPES[0]):
+                parser.error(f"--shape for {op} is {module.DIMENSIONS}, such as {module.SHAPES[0]}, not {shape}")
     return args
 
 
@@ -55,7 +63,8 @@ def run_named_steps(workload: Workload) -> None:
 def time_workload(op: str, shape: str, dtype: str, args: argparse.Namespace) -> report.Result:
     torch.manual_seed(0)
     torch.compiler.reset()
-    workload = WORKLOADS[op].set_up(*map(int, shape.split(",")), dtype=DTYPES[dtype], device=args.device)
+    sizes = [int(size) if size.isdecimal() else size for size in shape.split(",")]
+    workload = workload_module(op).set_up(*sizes, dtype=DTYPES[dtype], device=args.device)
     workload.contenders = contenders = {
         name: contender
         for name, contender in workload.contenders.items()
@@ -69,7 +78,9 @@ def time_workload(op: str, shape: str, dtype: str, args: argparse.Namespace) -> 
     functions = {function: function for c in contenders.values() for function in (c.forward, c.step)}
     seconds = measure.seconds_per_call(functions, args.device, args.seconds)
     timings = {
-        name: report.Timing(1e3 * seconds[c.forward], 1e3 * seconds[c.step], measure.peak_bytes(c.step, args.device) / 1e6, errors[name])
+        name: report.Timing(
+            1e3 * seconds[c.forward], 1e3 * seconds[c.step], measure.peak_bytes(c.step, args.device) / 1e6, errors[name]
+        )
         for name, c in contenders.items()
     }
     if args.trace:
@@ -93,7 +104,7 @@ def main() -> None:
     results = []
     for op in args.ops:
         for dtype in args.dtype:
-            for shape in args.shape or WORKLOADS[op].SHAPES:
+            for shape in args.shape or workload_module(op).SHAPES:
                 results.append(time_workload(op, shape, dtype, args))
                 print(report.table(results[-1]), end="", flush=True)
                 report.write(results, machine, args.out)  # each time, so that a run cut short still reports

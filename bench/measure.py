@@ -25,11 +25,15 @@ def _time(function: Callable[[], object], calls: int, device: str) -> float:
 
 def seconds_per_call(functions: dict[Key, Callable[[], object]], device: str, seconds: float) -> dict[Key, float]:
     """Medians over rounds in which the functions take turns, so that drift in the machine touches all alike."""
-    calls = {}
+    once = {}
     for key, function in functions.items():
         _time(function, 1, device)
-        calls[key] = max(1, round(seconds / ROUNDS / _time(function, 2, device)))
-    rounds = [{key: _time(f, calls[key], device) for key, f in functions.items()} for _ in range(ROUNDS)]
+        once[key] = _time(function, 1, device)
+        if once[key] < 0.01:
+            once[key] = _time(function, 10, device)
+    calls = {key: max(1, round(seconds / ROUNDS / duration)) for key, duration in once.items()}
+    count = ROUNDS if max(once.values()) < 2 else 3
+    rounds = [{key: _time(f, calls[key], device) for key, f in functions.items()} for _ in range(count)]
     return {key: statistics.median(times[key] for times in rounds) for key in functions}
 
 

@@ -57,13 +57,17 @@ def table(result: Result) -> str:
 def write(results: list[Result], machine: dict[str, str], folder: Path) -> None:
     heading = "".join(f"- {key}: {value}\n" for key, value in machine.items())
     (folder / "results.md").write_text(heading + "".join(map(table, results)))
-    (folder / "results.json").write_text(json.dumps({"machine": machine, "results": list(map(asdict, results))}, indent=1))
+    (folder / "results.json").write_text(
+        json.dumps({"machine": machine, "results": list(map(asdict, results))}, indent=1)
+    )
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     gains = [result.speedup(result.best_baseline) for result in results]
     colours = ["tab:blue" if gain >= 1 else "tab:red" for gain in gains]
     bars = axes.barh([result.title for result in results], gains, color=colours)
-    axes.bar_label(bars, [f" {gain:.1f}x {r.best_baseline}" for gain, r in zip(gains, results, strict=True)], fontsize=8)
+    axes.bar_label(
+        bars, [f" {gain:.1f}x {r.best_baseline}" for gain, r in zip(gains, results, strict=True)], fontsize=8
+    )
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xlabel="speed against the fastest baseline, forward and backward", xlim=(0, 1.35 * max(1, *gains)))
     axes.invert_yaxis()

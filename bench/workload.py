@@ -1,12 +1,15 @@
 """What an op gives the runner."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bench.yardstick import plain_updates
 from pyrep import ops
 from pyrep.ops.samples import Sample, probe, relative_error, with_gradients
 
@@ -54,3 +57,23 @@ def _contender(function: Callable[..., Tensor], tensors: Sequence[Tensor], expec
         return max(relative_error(actual, exact.to(actual.dtype)) for actual, exact in pairs)
 
     return Contender(forward, (lambda: torch.autograd.grad(forward(), leaves, grad)) if leaves else forward, error)
+
+
+def update_contenders(
+    ours: Callable[[], object], yardstick: str, dtype: torch.dtype, device: str
+) -> dict[str, Contender]:
+    """Our whole update beside the yardstick's. They train different random models, so no values are compared."""
+
+    def theirs(transform: Callable[..., Any]) -> Callable[[], None]:
+        autocast = torch.autocast(torch.device(device).type, dtype, enabled=dtype != torch.float32)
+        with torch.device(device):
+            update = plain_updates.UPDATES[yardstick](lambda function: autocast(transform(function)))
+
+        def step() -> None:
+            with torch.device(device) if device != "cpu" else nullcontext():
+                update()
+
+        return step
+
+    updates = {"pyrep": ours, "eager": theirs(lambda function: function), "compiled": theirs(torch.compile)}
+    return {name: Contender(update, update, None) for name, update in updates.items()}

@@ -30,7 +30,9 @@ def train(arguments: list[str]) -> None:
     method = parser.parse_args(arguments[:1]).method
     agent = _agent(method)
     # These flags decide the defaults of the others.
-    early = argparse.ArgumentParser(f"pyrep train {method}", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    early = argparse.ArgumentParser(
+        f"pyrep train {method}", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
     for flag, kind in (("--env", str), ("--preset", str), ("--objects", int)):
         if flag[2:] in agent.Config.__dataclass_fields__:
             early.add_argument(flag, type=kind)
@@ -42,7 +44,11 @@ def train(arguments: list[str]) -> None:
 
 
 def evaluate(
-    run: Positional[Path], data: Path | None = None, episodes: int | None = None, device: str = "auto", json: bool = False
+    run: Positional[Path],
+    data: Path | None = None,
+    episodes: int | None = None,
+    device: str = "auto",
+    json: bool = False,
 ) -> None:
     """Scores a finished run.
 
@@ -90,7 +96,9 @@ def collect(
         steps = 10 if env in ("balls", "pong", "space_invaders") else 100
     played = data.collect(env, episodes, steps, seed=seed, size=size, objects=objects, image_size=image_size)
     data.save(played, out)
-    print(f"Wrote {played.transitions:,} transitions in {len(played):,} episodes to {out} ({out.stat().st_size / 1e6:.1f} MB)")
+    print(
+        f"Wrote {played.transitions:,} transitions in {len(played):,} episodes to {out} ({out.stat().st_size / 1e6:.1f} MB)"
+    )
 
 
 def import_checkpoint(
@@ -130,7 +138,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     listing = "\n".join(f"  {name:9}{str(command.__doc__).splitlines()[0]}" for name, command in COMMANDS.items())
-    parser = argparse.ArgumentParser("pyrep", epilog=f"commands:\n{listing}", formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "pyrep", epilog=f"commands:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("command", choices=COMMANDS)
     name = parser.parse_args(argv[:1]).command
     try:

@@ -41,9 +41,13 @@ def ranking(predictions: Tensor, targets: Tensor, *, state_ids: Tensor | None = 
         rows = torch.arange(len(state), device=state.device)
         candidates = targets[rows.new_empty(len(distinct)).scatter_reduce(0, state, rows, "amin", include_self=False)]
         targets = candidates[state]
-    closer, level = ops.count_closer(predictions, targets, candidates).cpu().double().unbind(1)  # `level` counts its own
+    closer, level = (
+        ops.count_closer(predictions, targets, candidates).cpu().double().unbind(1)
+    )  # `level` counts its own
     reciprocal = (_harmonic(closer + level) - _harmonic(closer)) / level
-    return Ranking(((closer == 0) / level).mean().item(), reciprocal.mean().item(), len(candidates), int((level > 1).sum()))
+    return Ranking(
+        ((closer == 0) / level).mean().item(), reciprocal.mean().item(), len(candidates), int((level > 1).sum())
+    )
 
 
 def paper_ranking(predictions: Tensor, targets: Tensor) -> Ranking:
@@ -53,7 +57,9 @@ def paper_ranking(predictions: Tensor, targets: Tensor) -> Ranking:
     """
     predictions, targets = _flat_pair(predictions, targets)
     closer, level = ops.count_closer(targets, predictions, predictions).cpu().double().unbind(1)
-    return Ranking((closer == 0).double().mean().item(), (1 / (1 + closer)).mean().item(), len(targets), int((level > 1).sum()))
+    return Ranking(
+        (closer == 0).double().mean().item(), (1 / (1 + closer)).mean().item(), len(targets), int((level > 1).sum())
+    )
 
 
 def _harmonic(n: Tensor) -> Tensor:
@@ -62,7 +68,9 @@ def _harmonic(n: Tensor) -> Tensor:
 
 def _flat_pair(predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if predictions.shape != targets.shape or predictions.dim() == 0 or predictions.numel() == 0:
-        raise ValueError(f"predictions and targets must have one shape [N, ...], and not be empty: got {list(predictions.shape)} and {list(targets.shape)}")
+        raise ValueError(
+            f"predictions and targets must have one shape [N, ...], and not be empty: got {list(predictions.shape)} and {list(targets.shape)}"
+        )
     for name, tensor in (("predictions", predictions), ("targets", targets)):
         if not tensor.isfinite().all():
             raise ValueError(f"{name} hold NaN or infinite values, so they cannot be ranked")

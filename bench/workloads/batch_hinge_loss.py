@@ -14,7 +14,9 @@ def by_matmul(pred: Tensor, target: Tensor) -> Tensor:
     x, others = target.flatten(1).float(), 1 - torch.eye(batch, device=pred.device)
     squares = x.square().sum(1)
     energies = (squares[:, None] + squares - 2 * x @ x.T) * (2 / slots)
-    return (pred - target).square().sum((1, 2)).mean() * (2 / slots) + ((1 - energies).relu() * others).sum() / (batch * (batch - 1))
+    return (pred - target).square().sum((1, 2)).mean() * (2 / slots) + ((1 - energies).relu() * others).sum() / (
+        batch * (batch - 1)
+    )
 
 
 def set_up(batch: int, slots: int, dim: int, *, dtype: torch.dtype, device: str) -> Workload:

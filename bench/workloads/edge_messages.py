@@ -37,7 +37,8 @@ def set_up(batch: int, slots: int, dim: int, width: int, *, dtype: torch.dtype, 
         factored=plain_ops.edge_messages_factored,
         factored_compiled=compiled(plain_ops.edge_messages_factored),
         geometric=Geometric(
-            sample.tensors[0], lambda *w: [Layer(*w[:2], activation="relu"), Layer(*w[2:6], 1e-5, "relu"), Layer(*w[6:])]
+            sample.tensors[0],
+            lambda *w: [Layer(*w[:2], activation="relu"), Layer(*w[2:6], 1e-5, "relu"), Layer(*w[6:])],
         ),
     )
     return Workload(contenders, flops=6 * batch * slots * width * (2 * dim + slots * width))

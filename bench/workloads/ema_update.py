@@ -1,7 +1,7 @@
 import copy
+import importlib.util
 from collections.abc import Callable
 
-import ema_pytorch
 import torch
 from torch import Tensor, nn
 
@@ -40,14 +40,17 @@ def set_up(count: int, size: int, *, dtype: torch.dtype, device: str) -> Workloa
         return contender(targets, lambda: function(targets, sources, decay=DECAY))
 
     ours = EMA(model, decay=DECAY)
-    theirs = ema_pytorch.EMA(model, beta=DECAY, min_value=DECAY, update_after_step=0, update_every=1, use_foreach=True)
-    for _ in range(2):  # its first updates only copy
-        theirs.update()
     contenders = {
         "pyrep": on_lists(ops.ema_update_),
         "pyrep nn.EMA": contender(list(ours.module), ours.update),
         "eager": on_lists(plain_ops.ema_update_),
         "loop": on_lists(loop),
-        "ema-pytorch": contender(list(theirs.ema_model), theirs.update),
     }
+    if importlib.util.find_spec("ema_pytorch"):  # an offline GPU machine may lack it
+        from ema_pytorch import EMA as Theirs
+
+        theirs = Theirs(model, beta=DECAY, min_value=DECAY, update_after_step=0, update_every=1, use_foreach=True)
+        for _ in range(2):  # its first updates only copy
+            theirs.update()
+        contenders["ema-pytorch"] = contender(list(theirs.ema_model), theirs.update)
     return Workload(contenders, traffic=3 * count * sources[0].nbytes)

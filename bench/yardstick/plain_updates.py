@@ -197,7 +197,9 @@ def care(wrap: Wrap, tasks: int = 10, encoders: int = 6) -> Update:
 UPDATES = {"mpr": mpr, "care": care} | {f"cswm-{t}": partial(cswm, t) for t in ("shapes", "pong", "cubes")}
 
 
-def median_ms(name: str, *, compiled: bool = False, bf16: bool = False, device: str = "cpu", seconds: float = 4) -> float:
+def median_ms(
+    name: str, *, compiled: bool = False, bf16: bool = False, device: str = "cpu", seconds: float = 4
+) -> float:
     """Median time of one update, over at least three updates and `seconds`, after a warm-up."""
 
     def wrap(fn: Callable) -> Callable:

@@ -1,5 +1,7 @@
 """Builds `Episodes` from arrays in the forms that people save them in."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,39 +13,41 @@ MAX_CHANNELS = 16
 
 
 class PixelScale:
-    """Converts pixels to uint8 a piece at a time, though only the whole file can tell 0..1 from 0..255."""
+    """Converts pixels to uint8 a piece at a time. With `stretch`, a piece of floats within 0..1 is taken as that scale."""
 
-    def __init__(self) -> None:
-        self._peak = 0.0
-        self._stretched: list[Array] = []
+    def __init__(self, *, stretch: bool = True) -> None:
+        self.stretch, self.stretched, self.peak = stretch, False, 0.0
 
-    def convert(self, pixels: Array, name: str, out: Array | None = None) -> Array:
-        """The result is only final after `finish`."""
+    def convert(self, pixels: Array, name: str) -> Array:
         if pixels.dtype.kind not in "buif":
             raise InputError(f"{name} holds {pixels.dtype}, not pixels")
-        out = np.empty(pixels.shape, np.uint8) if out is None else out
         if pixels.dtype == np.uint8 or pixels.size == 0:
-            out[...] = pixels
-            return out
+            return pixels.astype(np.uint8, copy=False)
         low, high = float(pixels.min()), float(pixels.max())
         if not np.isfinite([low, high]).all():
             raise InputError(f"{name} has NaN or infinite pixels")
         if low < -1e-3 or high > 255.001:
             raise InputError(f"{name} has pixels from {low:g} to {high:g}, but they must lie in 0..1 or 0..255")
-        if pixels.dtype.kind in "bf" and high <= 1.001:
-            self._stretched.append(out)
+        if pixels.dtype.kind in "ui":
+            return pixels.astype(np.uint8)
+        if self.stretch and high <= 1.001:
+            self.stretched = self.stretched or high > 0
             pixels = pixels * np.float32(255)
-        elif pixels.dtype.kind == "f":
-            self._peak = max(self._peak, high)
-        out[...] = np.rint(pixels) if pixels.dtype.kind == "f" else pixels
-        return out
+        else:
+            self.peak = max(self.peak, high)
+        return np.rint(pixels).astype(np.uint8)
 
-    def finish(self) -> None:
-        if 0 < self._peak < 16:
-            raise InputError(f"the brightest pixel is {self._peak:g}, which fits neither 0..1 nor 0..255: rescale or clip them")
-        for piece in self._stretched if self._peak else ():
-            piece[...] = piece > 127  # they were merely dark
-        self._stretched.clear()
+
+def read_at_one_scale(read: Callable[[PixelScale], Episodes]) -> Episodes:
+    """Only a whole file tells 0..1 from 0..255, so one that turns out to have merely dark pieces is read again."""
+    scale = PixelScale()
+    episodes = read(scale)
+    if 0 < scale.peak < 16:
+        raise InputError(f"the brightest pixel is {scale.peak:g}, which fits neither 0..1 nor 0..255: rescale or clip them")
+    if not (scale.peak and scale.stretched):
+        return episodes
+    del episodes
+    return read(PixelScale(stretch=False))
 
 
 def channels_last(frames: Array, name: str) -> Array:
@@ -74,7 +78,7 @@ def tidy_actions(actions: Array) -> Array:
 
 
 class Assembler:
-    """Collects episodes one by one."""
+    """Collects episodes one by one. It takes over the arrays that it is given."""
 
     def __init__(self) -> None:
         self._frames: list[Array] = []
@@ -84,7 +88,9 @@ class Assembler:
         """Action t is the one taken at frame t. A last action that leads to no frame is dropped."""
         frames = channels_last(frames, name)
         if self._frames and frames.shape[1:] != self._frames[0].shape[1:]:
-            raise InputError(f"{name} has frames of shape {list(frames.shape[1:])}, but earlier ones are {list(self._frames[0].shape[1:])}")
+            raise InputError(
+                f"{name} has frames of shape {list(frames.shape[1:])}, but earlier ones are {list(self._frames[0].shape[1:])}"
+            )
         counts = (len(frames),) if next_frames is not None else (len(frames) - 1, len(frames))
         if actions is not None and (actions.ndim == 0 or len(actions) not in counts):
             raise InputError(f"{name} has {len(frames)} frames, but actions of shape {list(actions.shape)}")
@@ -93,7 +99,9 @@ class Assembler:
             return
         next_frames = channels_last(next_frames, name)
         if next_frames.shape != frames.shape:
-            raise InputError(f"{name} has observations of shape {list(frames.shape)}, but next ones of {list(next_frames.shape)}")
+            raise InputError(
+                f"{name} has observations of shape {list(frames.shape)}, but next ones of {list(next_frames.shape)}"
+            )
         # Where one transition does not start from the last one's end, a new episode begins.
         starts = [t for t in range(len(frames)) if t == 0 or not np.array_equal(frames[t], next_frames[t - 1])]
         for start, stop in zip(starts, [*starts[1:], len(frames)], strict=False):
@@ -111,10 +119,25 @@ class Assembler:
         if len(self._actions) not in (0, len(self._frames)) or len({part.shape[1] for part in self._actions}) > 1:
             raise InputError("the episodes' actions differ in size, or some episodes have none")
         lengths = np.array([len(part) - 1 for part in self._frames])
-        stop = int(lengths.sum()) + len(lengths)
-        frames = np.empty((stop, *self._frames[0].shape[1:]), np.uint8)
-        while self._frames:  # freeing each piece as it is copied, and last first, so that memory is not doubled
-            part = self._frames.pop()
-            frames[stop - len(part) : stop] = part
-            stop -= len(part)
-        return Episodes(frames, lengths, tidy_actions(np.concatenate(self._actions)) if self._actions else None, **details)
+        frames = self._joined(int(lengths.sum()) + len(lengths))
+        return Episodes(
+            frames, lengths, tidy_actions(np.concatenate(self._actions)) if self._actions else None, **details
+        )
+
+    def _joined(self, count: int) -> Array:
+        """All the frames in one array, without ever holding two copies of them."""
+        parts, shape = self._frames, (count, *self._frames[0].shape[1:])
+        owner = parts[0].base
+        if isinstance(owner, np.ndarray) and owner.flags.c_contiguous and all(part.base is owner and part.strides[0] == part[0].size for part in parts):
+            # Slices of one array, in order: each frame moves towards the front, or stays.
+            frames, filled = owner.reshape(-1)[: math.prod(shape)].reshape(shape), 0
+            for piece in (part[i : i + 256] for part in parts for i in range(0, len(part), 256)):
+                frames[filled : filled + len(piece)] = piece
+                filled += len(piece)
+            return frames
+        frames = np.empty(shape, np.uint8)
+        while parts:  # last first, so that the allocator can return each part as it is freed
+            count -= len(parts[-1])
+            frames[count : count + len(parts[-1])] = parts[-1]
+            parts.pop()
+        return frames

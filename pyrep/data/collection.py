@@ -45,20 +45,23 @@ def collect(
     if image_size is not None:
         raise InputError(f"image_size is for Gymnasium environments, not for {env}")
 
-    lengths, count = np.full(episodes, steps), episodes * (steps + 1)
+    count = episodes * (steps + 1)
+    check_fits("the frames", count * (10 * (size or 5)) ** 2 * (3 if env in ("shapes", "cubes") else 6))
+    lengths = np.full(episodes, steps)
     if env in atari_clips.CLIPS:
-        check_fits("the frames", count * 6 * atari_clips.SIDE**2)
         frames, actions = atari_clips.play(env, episodes, steps, seed)
         return Episodes(_flat(frames), lengths, actions.ravel(), atari_clips.ACTIONS, world=env)
     if env == "balls":
         balls = BallsWorld(**options)
-        check_fits("the frames", count * 9 * balls.side**2)
         paths = balls.play(episodes, steps, np.random.RandomState(seed))
-        return Episodes(_flat(balls.render(paths)), lengths, positions=_flat(paths[:, 1:]).astype(np.float32), world=env)
+        return Episodes(
+            _flat(balls.render(paths)), lengths, positions=_flat(paths[:, 1:]).astype(np.float32), world=env
+        )
     grid = GridWorld("cubes" if env == "cubes" else "shapes", **options)
-    check_fits("the frames", count * int(np.prod(grid.render.image_shape)))
     states, actions = grid.play(episodes, steps, seed)
-    return Episodes(grid.render(_flat(states)), lengths, actions.ravel(), grid.actions, _flat(states).astype(np.float32), env)
+    return Episodes(
+        grid.render(_flat(states)), lengths, actions.ravel(), grid.actions, _flat(states).astype(np.float32), env
+    )
 
 
 def _flat(array: Array) -> Array:
@@ -85,7 +88,9 @@ def _image_key(space: Any) -> Any:
 
 
 def _resized(frame: Array, side: int) -> Array:
-    planes = [Image.fromarray(plane).resize((side, side), Image.Resampling.LANCZOS) for plane in frame.transpose(2, 0, 1)]
+    planes = [
+        Image.fromarray(plane).resize((side, side), Image.Resampling.LANCZOS) for plane in frame.transpose(2, 0, 1)
+    ]
     return np.stack(planes, -1)
 
 
@@ -97,9 +102,11 @@ def _from_gymnasium(env: gymnasium.Env[Any, Any], episodes: int, steps: int, see
         raise InputError(f"actions must be Discrete or Box, not {space}")
     discrete = isinstance(space, gymnasium.spaces.Discrete)
 
+    image_space: Any = env.observation_space if key is None or key is ... else env.observation_space[key]  # type: ignore[index]
+    scale = PixelScale(stretch=key is None or not 1 < image_space.high.max() < np.inf)
+
     def frame(observation: Any) -> Array:
-        scale = PixelScale()
-        image = scale.convert(np.asarray(env.render() if key is None else observation[key]), "an observation")
+        image = scale.convert(np.array(env.render() if key is None else observation if key is ... else observation[key]), "an observation")
         image = channels_last(image[None], "the environment")[0]
         return _resized(image, side) if side else image
 

@@ -35,8 +35,12 @@ class Episodes:
         if not len(self.lengths) or self.lengths.min() < 1:
             raise InputError("there must be at least one episode, and each needs two frames or more")
         if len(self.frames) != self.transitions + len(self):
-            raise InputError(f"the episodes' lengths call for {self.transitions + len(self)} frames, not {len(self.frames)}")
-        if self.positions is not None and (len(self.positions) != len(self.frames) or not np.isfinite(self.positions).all()):
+            raise InputError(
+                f"the episodes' lengths call for {self.transitions + len(self)} frames, not {len(self.frames)}"
+            )
+        if self.positions is not None and (
+            len(self.positions) != len(self.frames) or not np.isfinite(self.positions).all()
+        ):
             raise InputError("positions must be finite, with one row for each frame")
         if self.actions is None:
             return

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from pickle import UnpicklingError
@@ -11,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pyrep.data.assembly import Assembler, PixelScale
+from pyrep.data.assembly import Assembler, PixelScale, read_at_one_scale
 from pyrep.data.episodes import Episodes
 from pyrep.data.npz import read_npz
 from pyrep.errors import InputError
@@ -29,13 +30,15 @@ def save(episodes: Episodes, path: str | PathLike[str]) -> None:
     def compressed(first: int) -> bytes:
         return zlib.compress(frames[first : first + rows].tobytes().ljust(rows * frames[0].nbytes, b"\0"), 1)
 
-    with new_file(Path(path)) as partial, h5py.File(partial, "w") as file, ThreadPoolExecutor() as pool:
+    with new_file(Path(path)) as unfinished, h5py.File(unfinished, "w") as file, ThreadPoolExecutor() as pool:
         details = {"pyrep_format": FORMAT, "world": episodes.world, "action_count": episodes.action_count}
         file.attrs.update({key: value for key, value in details.items() if value is not None})
         for name in ("lengths", "actions", "positions"):
             if getattr(episodes, name) is not None:
                 file.create_dataset(name, data=getattr(episodes, name), compression="gzip")
-        stored = file.create_dataset("frames", frames.shape, np.uint8, chunks=(rows, *frames.shape[1:]), compression="gzip")
+        stored = file.create_dataset(
+            "frames", frames.shape, np.uint8, chunks=(rows, *frames.shape[1:]), compression="gzip"
+        )
         firsts = range(0, len(frames), rows)
         for first, chunk in zip(firsts, pool.map(compressed, firsts), strict=True):  # HDF5 would use one core
             stored.id.write_direct_chunk((first, 0, 0, 0), chunk)
@@ -49,8 +52,8 @@ def load(path: str | PathLike[str]) -> Episodes:
     try:
         if h5py.is_hdf5(path):
             with h5py.File(path) as file:
-                return _read_ours(file) if "pyrep_format" in file.attrs else _read_authors(file)
-        return read_npz(path)
+                return _read_ours(file) if "pyrep_format" in file.attrs else read_at_one_scale(partial(_read_authors, file))
+        return read_at_one_scale(partial(read_npz, path))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (OSError, EOFError, KeyError, ValueError, UnpicklingError, zipfile.BadZipFile, zlib.error) as error:
@@ -61,21 +64,22 @@ def _read_ours(file: Any) -> Episodes:
     check_format(file.attrs["pyrep_format"], FORMAT)
     arrays = {name: file[name][()] for name in ("actions", "positions") if name in file}
     count = file.attrs.get("action_count")
-    return Episodes(file["frames"][()], file["lengths"][()], action_count=count and int(count), world=file.attrs.get("world"), **arrays)
+    return Episodes(
+        file["frames"][()],
+        file["lengths"][()],
+        action_count=count and int(count),
+        world=file.attrs.get("world"),
+        **arrays,
+    )
 
 
-def _read_authors(file: Any) -> Episodes:
+def _read_authors(file: Any, scale: PixelScale) -> Episodes:
     """One group per episode, named by its number, with obs, action and next_obs."""
-    names = sorted(file, key=lambda name: (len(name), name))
-    scale, episodes = PixelScale(), []
-    for name in names:
+    assembler = Assembler()
+    for name in sorted(file, key=lambda name: (len(name), name)):
         group = file[name]
         if not isinstance(group, h5py.Group) or not {"obs", "action", "next_obs"} <= set(group):
             raise InputError(f"{name!r} is not an episode: each must be a group with obs, action and next_obs")
         before, after = (scale.convert(group[key][()], f"{key} of episode {name}") for key in ("obs", "next_obs"))
-        episodes.append((f"episode {name}", before, group["action"][()], after))
-    scale.finish()
-    assembler = Assembler()
-    while episodes:
-        assembler.add(*episodes.pop(0))
+        assembler.add(f"episode {name}", before, group["action"][()], after)
     return assembler.finish()

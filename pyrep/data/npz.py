@@ -24,7 +24,7 @@ NAMES = {
     "starts": ("episode_starts", "episode_start", "is_first"),
     "ends": ("done", "dones", "terminal", "terminals", "terminated", "terminations", "truncated", "truncations", "timeouts", "is_last"),
 }  # fmt: skip
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 2**20
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -45,8 +45,8 @@ def _numeric(part: Any) -> Array:
 
 
 class _Archive:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self.archive, self.scale = archive, PixelScale()
+    def __init__(self, archive: zipfile.ZipFile, scale: PixelScale) -> None:
+        self.archive, self.scale = archive, scale
         self.members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
 
     def keys(self, role: str, suffix: str = "") -> list[str]:
@@ -72,22 +72,15 @@ class _Archive:
             for first in range(0, len(values), _VALUES_AT_ONCE):
                 out = values[first : first + _VALUES_AT_ONCE]
                 piece = np.frombuffer(file.read(len(out) * dtype.itemsize), dtype)
-                if pixels:
-                    self.scale.convert(piece, key, out)
-                else:
-                    out[:] = piece
+                out[:] = self.scale.convert(piece, key) if pixels else piece
             return values.reshape(shape, order="F" if fortran else "C")
 
 
-def read_npz(path: Path) -> Episodes:
+def read_npz(path: Path, scale: PixelScale) -> Episodes:
     assembler = Assembler()
     with zipfile.ZipFile(path) as file:
-        archive = _Archive(file)
-        episodes = list(_episodes(archive))
-        archive.scale.finish()
-    for index in range(len(episodes)):
-        assembler.add(f"episode {index}", *episodes[index])
-        episodes[index] = ()
+        for index, episode in enumerate(_episodes(_Archive(file, scale))):
+            assembler.add(f"episode {index}", *episode)
     return assembler.finish()
 
 
@@ -101,7 +94,9 @@ def _episodes(archive: _Archive) -> Iterator[tuple[Any, ...]]:
         return
     frames, actions, next_frames = (archive.find(role) for role in roles)
     if frames is None:
-        raise InputError(f"it has {', '.join(archive.members) or 'nothing'}, but no frames: name them {' or '.join(NAMES['frames'][:4])}")
+        raise InputError(
+            f"it has {', '.join(archive.members) or 'nothing'}, but no frames: name them {' or '.join(NAMES['frames'][:4])}"
+        )
     if not isinstance(frames, list) and frames.ndim < 3:
         raise InputError(f"the frames must be images, but have shape {list(frames.shape)}")
     if isinstance(frames, list) or _has_episode_axis(frames, actions, archive):
@@ -156,12 +151,20 @@ def _unpadded(row: list[Any], length: int, longest: int) -> tuple[Any, ...]:
         )
     count = length + (next_frames is None and longest < len(frames))
     steps = count - (next_frames is None)
-    return frames[:count], None if actions is None else actions[:steps], None if next_frames is None else next_frames[:count]
+    return (
+        frames[:count],
+        None if actions is None else actions[:steps],
+        None if next_frames is None else next_frames[:count],
+    )
 
 
 def _end_flags(archive: _Archive) -> Any:
     """True at each episode's last entry, from whichever markers the file has."""
-    ids, starts, ends = archive.find("episode ids"), archive.find("starts"), [archive.read(k) for k in archive.keys("ends")]
+    ids, starts, ends = (
+        archive.find("episode ids"),
+        archive.find("starts"),
+        [archive.read(k) for k in archive.keys("ends")],
+    )
     if any(isinstance(marks, list) for marks in (ids, starts, *ends)):
         return None  # ragged, so already one episode to a row
     if ids is not None:
@@ -188,7 +191,9 @@ def _split(arrays: list[Any], counts: Array) -> Iterator[tuple[Any, ...]]:
     """`counts` may be of each episode's frames or of its actions. The totals tell which."""
     frames, actions, next_frames = arrays
     if counts.min(initial=0) < 0 or len(frames) - counts.sum() not in (0, len(counts)):
-        raise InputError(f"the episodes' markers cover {counts.sum()} steps in {len(counts)} episodes, but there are {len(frames)} frames")
+        raise InputError(
+            f"the episodes' markers cover {counts.sum()} steps in {len(counts)} episodes, but there are {len(frames)} frames"
+        )
     counts = counts + (len(frames) > counts.sum())
     pieces = [[None] * len(counts) if a is None else np.split(a, np.cumsum(counts)[:-1]) for a in (frames, next_frames)]
     if actions is None:
@@ -196,5 +201,7 @@ def _split(arrays: list[Any], counts: Array) -> Iterator[tuple[Any, ...]]:
     elif np.ndim(actions) and len(actions) in (len(frames), len(frames) - len(counts)):
         moves = np.split(np.asarray(actions), np.cumsum(counts - (len(actions) < len(frames)))[:-1])
     else:
-        raise InputError(f"there are {len(frames)} frames in {len(counts)} episodes, but actions of shape {list(np.shape(actions))}")
+        raise InputError(
+            f"there are {len(frames)} frames in {len(counts)} episodes, but actions of shape {list(np.shape(actions))}"
+        )
     yield from zip(pieces[0], moves, pieces[1], strict=True)

@@ -16,7 +16,7 @@ _GRAVITY, _RADIUS, _CLOSEST = 9.8, 3, 4
 _SUBSTEPS, _DT = 10, 0.2
 _ZOOM = 10  # discs are drawn this much larger, then blurred and sampled
 _COLOURS = [(0, 0, 255), (0, 255, 0), (255, 0, 0)]
-_PATIENCE = 20_000  # failed starts in a row
+_PATIENCE = 10_000  # failed starts in a row
 _FRAMES_AT_ONCE = 256
 
 
@@ -56,10 +56,15 @@ class BallsWorld:
     def _starts(self, count: int, random: np.random.RandomState) -> tuple[Array, Array]:
         """Around a ring, in the paper's order of draws. The first two are unused there too."""
         draws = np.array(
-            [[*random.random_sample(self.objects + 3), random.randint(2), *random.random_sample(2)] for _ in range(count)]
+            [
+                [*random.random_sample(self.objects + 3), random.randint(2), *random.random_sample(2)]
+                for _ in range(count)
+            ]
         )
         turn, jitter, (radius, spin), drift = draws[:, 2:3], draws[:, 3:-4], draws[:, -4:-2].T, draws[:, -2:]
-        angles = 2 * np.pi * (turn + np.arange(self.objects) / self.objects) + np.pad((jitter - 0.5) / 2, [(0, 0), (1, 0)])
+        angles = 2 * np.pi * (turn + np.arange(self.objects) / self.objects) + np.pad(
+            (jitter - 0.5) / 2, [(0, 0), (1, 0)]
+        )
 
         def towards(angles: Array) -> Array:
             return np.stack([np.cos(angles), np.sin(angles)], -1)

@@ -65,12 +65,18 @@ class CubesRenderer:
         self._down, self._across = (_lanczos(span.stop - span.start, 10 * size) for span in (_ROWS, _COLUMNS))
 
         low, high = -1 / 48, 1 + 1 / 48
-        floor, outline = _draw(_project(np.array([[[low, low, low], [high, low, low], [high, high, low], [low, high, low]]])), _PIXELS)
+        floor, outline = _draw(
+            _project(np.array([[[low, low, low], [high, low, low], [high, high, low], [low, high, low]]])), _PIXELS
+        )
         background = np.where(floor, 128.0, 255.0) * (1 - 0.5 * outline)
-        self.background = self._resized(np.arange(len(_PIXELS)), background)
+        self.background = (self._down @ background.reshape(self._down.shape[1], -1) @ self._across.T).ravel().astype(np.float32)
 
         corners = np.stack([*np.divmod(np.arange(size**2), size), np.zeros(size**2)], 1)
-        in_box = (corners[:, None, None] + _VISIBLE_FACES + [0.05 * size, 0.05 * size, 0]) / [1.1 * size, 1.1 * size, size]
+        in_box = (corners[:, None, None] + _VISIBLE_FACES + [0.05 * size, 0.05 * size, 0]) / [
+            1.1 * size,
+            1.1 * size,
+            size,
+        ]
         nearest_first = np.argsort(np.linalg.norm(in_box.mean((1, 2)) - _EYE, axis=1))
         # For each pixel, the cells whose cubes would cover it, from the front, and the light that each leaves.
         cells, light = np.full((len(_PIXELS), 2 * size), size**2), np.zeros((len(_PIXELS), 2 * size))
@@ -84,7 +90,9 @@ class CubesRenderer:
             cells[hit, depth[hit]], light[hit, depth[hit]] = cell, 1 - outline[covered]
             depth[hit] += 1
 
-        self.patches, patch_of_pixel = np.unique(cells[:, : depth.max()], axis=0, return_inverse=True)
+        stacks = cells[:, : depth.max()].astype(np.uint8)
+        _, examples, patch_of_pixel = np.unique(stacks.view(f"V{depth.max()}").ravel(), True, True)
+        self.patches = stacks[examples]
         # One term for each cube that can show in each patch: its colour comes in, and the background goes out.
         self.terms = np.nonzero(self.patches < size**2)
         members = [np.flatnonzero(patch_of_pixel == patch) for patch in range(len(self.patches))]

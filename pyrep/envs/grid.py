@@ -28,7 +28,9 @@ class GridWorld:
         if not 1 <= objects <= size**2:
             raise InputError(f"a grid of size {size} holds 1 to {size**2} objects, not {objects}")
         self.size, self.objects, self.actions = size, objects, len(MOVES) * objects
-        self.render: ShapesRenderer | CubesRenderer = (CubesRenderer if look == "cubes" else ShapesRenderer)(size, objects)
+        self.render: ShapesRenderer | CubesRenderer = (CubesRenderer if look == "cubes" else ShapesRenderer)(
+            size, objects
+        )
 
     def place(self, draw: Callable[[int], Any]) -> Cells:
         """One state. `draw(n)` gives a random integer below n."""

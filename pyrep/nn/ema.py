@@ -12,7 +12,6 @@ from pyrep.ops._backend import native
 from pyrep.ops.ema_update import SIXTEEN_BITS, EmaLists, checked_decay
 
 
-
 class EMA(nn.Module):
     """Keeps an averaged copy of `model` in `.module`, and moves it at each `.update()`.
 
@@ -40,11 +39,18 @@ class EMA(nn.Module):
     ) -> None:
         super().__init__()
         if update_every < 1 or update_after < 0:
-            raise ValueError(f"update_every must be at least 1 and update_after at least 0, not {update_every} and {update_after}")
+            raise ValueError(
+                f"update_every must be at least 1 and update_after at least 0, not {update_every} and {update_after}"
+            )
         if buffers not in ("average", "copy"):
             raise ValueError(f"buffers must be 'average' or 'copy', not {buffers!r}")
         self.decay = decay if callable(decay) else checked_decay(decay)
-        self.update_every, self.update_after, self.buffer_rule, self.device = update_every, update_after, buffers, device
+        self.update_every, self.update_after, self.buffer_rule, self.device = (
+            update_every,
+            update_after,
+            buffers,
+            device,
+        )
         self.module = copy.deepcopy(model).requires_grad_(False).eval().to(device)
         self.calls = 0
         self._followed: tuple[nn.Module, dict[int, Any]] = model, {}  # in a tuple, so that it is not a child
@@ -97,7 +103,9 @@ class EMA(nn.Module):
         destination[f"{prefix}calls"] = torch.tensor(self.calls, device="cpu")
         destination.update({f"{prefix}masters.{name}": master for name, master in self._masters.items()})
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
+    ) -> None:
         if f"{prefix}calls" in state:
             self.calls = int(state.pop(f"{prefix}calls"))
         else:
@@ -191,5 +199,3 @@ def _follow(name: str, target: Tensor, source: Tensor, ema: EMA) -> None:
         target.data = torch.empty_like(source, device=device).copy_(exact)
     if source.dtype in SIXTEEN_BITS:
         ema._masters[name] = torch.empty_like(target, dtype=torch.float32).copy_(exact)
-
-

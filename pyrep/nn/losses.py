@@ -19,14 +19,20 @@ class HingeLoss(_Hinge):
     """See `pyrep.ops.hinge_loss`."""
 
     def forward(self, pred: Tensor, target: Tensor, negative: Tensor, *, anchor: Tensor | None = None) -> Tensor:
-        return ops.hinge_loss(pred, target, negative, anchor=anchor, margin=self.margin, sigma=self.sigma, reduction=self.reduction)
+        return ops.hinge_loss(
+            pred, target, negative, anchor=anchor, margin=self.margin, sigma=self.sigma, reduction=self.reduction
+        )
 
 
 class BatchHingeLoss(_Hinge):
     """See `pyrep.ops.batch_hinge_loss`."""
 
-    def forward(self, pred: Tensor, target: Tensor, negative: Tensor | None = None, *, anchor: Tensor | None = None) -> Tensor:
-        return ops.batch_hinge_loss(pred, target, negative, anchor=anchor, margin=self.margin, sigma=self.sigma, reduction=self.reduction)
+    def forward(
+        self, pred: Tensor, target: Tensor, negative: Tensor | None = None, *, anchor: Tensor | None = None
+    ) -> Tensor:
+        return ops.batch_hinge_loss(
+            pred, target, negative, anchor=anchor, margin=self.margin, sigma=self.sigma, reduction=self.reduction
+        )
 
 
 class CosineLoss(nn.Module):

@@ -9,7 +9,13 @@ from torch.nn.utils import parametrize
 from pyrep.ops import Layer, mlp
 from pyrep.ops.layers import MAX_LAYERS, Activation
 
-_ACTIVATIONS: dict[type, Activation] = {nn.ReLU: "relu", nn.ELU: "elu", nn.SiLU: "silu", nn.GELU: "gelu", nn.Tanh: "tanh"}
+_ACTIVATIONS: dict[type, Activation] = {
+    nn.ReLU: "relu",
+    nn.ELU: "elu",
+    nn.SiLU: "silu",
+    nn.GELU: "gelu",
+    nn.Tanh: "tanh",
+}
 _FORM = "Each Linear may be followed by a LayerNorm, and then by one of ReLU, ELU, SiLU, GELU and Tanh"
 
 
@@ -42,7 +48,9 @@ def _leaves(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def _take(layers: list[Layer], module: Any) -> str | None:

@@ -77,7 +77,9 @@ class RunFolder:
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             raise InputError(f"{self.path} has no usable weights: {error}") from error
 
-    def results(self, metrics: Mapping[str, float], timing: Mapping[str, float], protocol: Mapping[str, Any]) -> dict[str, Any]:
+    def results(
+        self, metrics: Mapping[str, float], timing: Mapping[str, float], protocol: Mapping[str, Any]
+    ) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "method": self.method,

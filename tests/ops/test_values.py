@@ -58,7 +58,11 @@ def case_id(case):
 
 
 def test_every_public_op_has_a_sample_and_a_reference():
-    assert set(s.SAMPLES) == set(ops.reference.__all__) == set(ops.__all__) - {"Aggregate", "Layer", "Reduction", "reference"}
+    assert (
+        set(s.SAMPLES)
+        == set(ops.reference.__all__)
+        == set(ops.__all__) - {"Aggregate", "Layer", "Reduction", "reference"}
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)

@@ -61,7 +61,9 @@ def model_from(weights: Mapping[str, Tensor], actions: ActionMode | None = None,
     return model
 
 
-def import_checkpoint(checkpoint: str | PathLike[str], out: str | PathLike[str] | None = None, *, actions: ActionMode | None = None) -> Path:
+def import_checkpoint(
+    checkpoint: str | PathLike[str], out: str | PathLike[str] | None = None, *, actions: ActionMode | None = None
+) -> Path:
     """Makes a run from the authors' model.pt, without running any pickled code. Returns its folder."""
     path = Path(checkpoint).expanduser()
     if not path.is_file():

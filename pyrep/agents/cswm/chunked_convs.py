@@ -105,10 +105,14 @@ class _ChunkedConvs(torch.autograd.Function):
             for chunk in _chunks(frames, ctx.convs):
                 y_grad = grad[chunk]
                 if i < len(outputs):
-                    y_grad = ctx.norms[i].input_gradient(norm_grads[i], outputs[i][:, 0].numel(), y_grad, outputs[i][chunk])
+                    y_grad = ctx.norms[i].input_gradient(
+                        norm_grads[i], outputs[i][:, 0].numel(), y_grad, outputs[i][chunk]
+                    )
                 x = _layer_input(ctx, i, frames, outputs, chunk, weights[0].dtype)
                 geometry = conv.stride, conv.padding, (1, 1), False, (0, 0), 1
-                x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(y_grad, x, weights[i], None, *geometry, (i > 0, True, False))
+                x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
+                    y_grad, x, weights[i], None, *geometry, (i > 0, True, False)
+                )
                 conv_grads[i][0] += weight_grad
                 if i > 0:  # every hidden layer has one shape, so this chunk of `carried` can be overwritten
                     carried = carried if carried.numel() else _new_activation(x, len(frames))
@@ -121,27 +125,34 @@ class _ChunkedConvs(torch.autograd.Function):
 def _chunks(frames: Tensor, convs: Any) -> Iterator[slice]:
     channels = max(frames.shape[1], convs[0].out_channels // convs[0].stride[0] ** 2)
     most = max(1, CHUNK_ELEMENTS // (channels * frames[0, 0].numel()))
-    step = math.ceil(len(frames) / math.ceil(len(frames) / most))  # equal chunks, since oneDNN prepares for each size anew
+    step = math.ceil(
+        len(frames) / math.ceil(len(frames) / most)
+    )  # equal chunks, since oneDNN prepares for each size anew
     return (slice(first, first + step) for first in range(0, len(frames), step))
 
 
-def _layer_input(ctx: Any, i: int, frames: Tensor, outputs: Sequence[Tensor], chunk: slice, dtype: torch.dtype) -> Tensor:
+def _layer_input(
+    ctx: Any, i: int, frames: Tensor, outputs: Sequence[Tensor], chunk: slice, dtype: torch.dtype
+) -> Tensor:
     if i == 0:
         return frames[chunk].to(dtype, memory_format=torch.channels_last)
     return ctx.norms[i - 1].activate(outputs[i - 1][chunk], ctx.slope)
 
 
 def _moments(y: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and variance, in the dtype of `like`."""
-    return torch.batch_norm_update_stats(y, torch.zeros_like(like), torch.zeros_like(like), 0.0)
+    """Means and variances [W, C], in the dtype of `like`. Short sums, one per image column, keep their digits."""
+    columns = _rows(y).view(-1, y.shape[3] * y.shape[1])
+    unused = like.new_zeros(columns.shape[1])
+    mean, variance = torch.batch_norm_update_stats(columns, unused, unused, 0.0)
+    return mean.view(-1, len(like)), variance.view(-1, len(like))
 
 
 def _finish_norm(module: Any, scale: Tensor, shift: Tensor, statistics: Any, count: int) -> _Norm:
     """Pools the chunks' moments, and moves the module's running ones as it would have."""
     sizes, means, variances = zip(*statistics, strict=True)
     shares, centres = scale.new_tensor(sizes) / sum(sizes), torch.stack(means)
-    mean = shares @ centres
-    variance = shares @ (torch.stack(variances) + (centres - mean).square())
+    mean = shares @ centres.mean(1)
+    variance = shares @ (torch.stack(variances) + (centres - mean).square()).mean(1)
     module.running_mean.lerp_(mean, module.momentum)
     module.running_var.lerp_(variance * count / max(1, count - 1), module.momentum)
     module.num_batches_tracked += 1

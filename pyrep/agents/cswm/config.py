@@ -78,8 +78,25 @@ class Config(RunConfig):
     """The share of the run, at its end, over which the rate falls to zero."""
 
 
-_GRID = {"episodes": 1000, "episode_steps": 100, "eval_episodes": 10_000, "slots": 5, "dim": 2, "actions": "per-slot", "steps": 9800}
-_VIDEO = {"episodes": 1000, "episode_steps": 10, "eval_episodes": 100, "slots": 3, "dim": 4, "actions": "copied", "steps": 2000, "extractor": "medium"}
+_GRID = {
+    "episodes": 1000,
+    "episode_steps": 100,
+    "eval_episodes": 10_000,
+    "slots": 5,
+    "dim": 2,
+    "actions": "per-slot",
+    "steps": 9800,
+}
+_VIDEO = {
+    "episodes": 1000,
+    "episode_steps": 10,
+    "eval_episodes": 100,
+    "slots": 3,
+    "dim": 4,
+    "actions": "copied",
+    "steps": 2000,
+    "extractor": "medium",
+}
 _PAPER: dict[str | None, dict[str, Any]] = {
     "shapes": _GRID | {"extractor": "small"},
     "cubes": _GRID | {"extractor": "large", "data_seed": 3},

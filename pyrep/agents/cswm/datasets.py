@@ -51,7 +51,9 @@ def spaces_of(config: Config, training: Episodes, held_out: Episodes | None) -> 
     known = [e.actions for e in (training, held_out) if e is not None and e.actions is not None and e.discrete]
     count = training.action_count or 1 + int(max(map(np.max, known if config.eval_data is None else known[:1])))
     if count > _MOST_ACTIONS:
-        raise InputError(f"action {count - 1} is out of range: discrete actions run from 0 to at most {_MOST_ACTIONS - 1}")
+        raise InputError(
+            f"action {count - 1} is out of range: discrete actions run from 0 to at most {_MOST_ACTIONS - 1}"
+        )
     return Spaces(channels, height, width, count)
 
 
@@ -59,7 +61,9 @@ def check_suits(model: WorldModel, episodes: Episodes) -> None:
     spaces, actions = model.spaces, episodes.actions
     shape = spaces.height, spaces.width, spaces.channels
     if episodes.frames.shape[1:] != shape:
-        raise InputError(f"the model takes frames of {list(shape)} (H, W, C), but these are {list(episodes.frames.shape[1:])}")
+        raise InputError(
+            f"the model takes frames of {list(shape)} (H, W, C), but these are {list(episodes.frames.shape[1:])}"
+        )
     if not model.action_size:
         return
     if actions is None or actions.shape[1:] != ((model.action_size,) if spaces.continuous else ()):

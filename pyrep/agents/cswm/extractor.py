@@ -50,6 +50,8 @@ class Extractor(nn.Module):
         dtype = next(self.parameters()).dtype
         x = self.convs[0](images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype))
         for norm, conv in zip(self.norms, self.convs[1:], strict=True):
+            if self.training and x.is_cpu:
+                x = x.contiguous()  # with channels last, torch sums BatchNorm's statistics in one float
             x = conv(nn.functional.leaky_relu_(norm(x), self.slope))
         return x.sigmoid()
 

@@ -67,8 +67,14 @@ def horizon_figure(metrics: Mapping[str, float]) -> Figure:
     horizons = sorted(int(name[6:-4]) for name in metrics if name.startswith("hits1_"))
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     for axes, (metric, title) in zip(figure.subplots(1, 2), {"hits1": "Hits@1", "mrr": "MRR"}.items(), strict=True):
-        for prefix, label, style in (("", "model", "o-"), ("static_", "do nothing", "s--"), ("chance_", "chance", "k:")):
-            axes.plot(horizons, [metrics[f"{prefix}{metric}_{n}step"] for n in horizons], style, label=label, markersize=4)
+        for prefix, label, style in (
+            ("", "model", "o-"),
+            ("static_", "do nothing", "s--"),
+            ("chance_", "chance", "k:"),
+        ):
+            axes.plot(
+                horizons, [metrics[f"{prefix}{metric}_{n}step"] for n in horizons], style, label=label, markersize=4
+            )
         axes.set(title=title, xlabel="steps predicted", ylim=(-0.03, 1.03), xticks=horizons)
     axes.legend()
     return figure

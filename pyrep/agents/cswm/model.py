@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -77,7 +78,9 @@ class WorldModel(nn.Module):
         self.transition = Transition(self.dim, slot_actions, config.width, config.messages and self.slots > 1)
         if config.objective != "contrastive":
             image_shape = spaces.channels, spaces.height, spaces.width
-            self.unencoder = block(self.dim, config.conv_width if config.objective == "pixels" else config.width, features)
+            self.unencoder = block(
+                self.dim, config.conv_width if config.objective == "pixels" else config.width, features
+            )
             self.painter = deconvolutions(config.extractor, maps, config.conv_width, image_shape)
 
     def maps(self, images: Any) -> Tensor:
@@ -131,15 +134,20 @@ class WorldModel(nn.Module):
         return next(self.encoder.parameters())
 
     def _as_images(self, images: Any) -> Tensor:
-        images = torch.as_tensor(images, device=self._any_weight.device)
+        images = images if isinstance(images, Tensor) else torch.from_numpy(np.require(images, requirements="CW"))
+        images = images.to(self._any_weight.device)
         channels, height, width = self.spaces.channels, self.spaces.height, self.spaces.width
         if images.shape[1:] == (height, width) and channels == 1:
             images = images[:, None]
         elif images.shape[1:] == (height, width, channels):
             images = images.permute(0, 3, 1, 2)
         elif images.shape[1:] != (channels, height, width):
-            raise InputError(f"the model takes a batch of {height} x {width} images with {channels} channels, not {list(images.shape)}")
-        if images.dtype != torch.uint8 and not (images.is_floating_point() and ((images > -0.01) & (images < 1.01)).all()):
+            raise InputError(
+                f"the model takes a batch of {height} x {width} images with {channels} channels, not {list(images.shape)}"
+            )
+        if images.dtype != torch.uint8 and not (
+            images.is_floating_point() and ((images > -0.01) & (images < 1.01)).all()
+        ):
             raise InputError("images must be uint8, or floats in 0..1")
         return images
 
@@ -149,7 +157,9 @@ class WorldModel(nn.Module):
         shape = (batch, self.action_size) if self.spaces.continuous else (batch,)
         actions = None if actions is None else torch.as_tensor(actions, device=self._any_weight.device)
         if actions is None or actions.shape != shape:
-            raise InputError(f"actions must have shape {list(shape)}, not {actions if actions is None else list(actions.shape)}")
+            raise InputError(
+                f"actions must have shape {list(shape)}, not {actions if actions is None else list(actions.shape)}"
+            )
         if not self.spaces.continuous and ((actions < 0) | (actions >= self.action_size) | (actions % 1 != 0)).any():
             raise InputError(f"actions must be integers from 0 to {self.action_size - 1}")
         return actions

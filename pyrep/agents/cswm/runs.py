@@ -60,7 +60,11 @@ def load(run: str | PathLike[str], device: str = "cpu") -> WorldModel:
 
 
 def evaluate(
-    run: str | PathLike[str], data: str | PathLike[str] | None = None, *, episodes: int | None = None, device: str = "auto"
+    run: str | PathLike[str],
+    data: str | PathLike[str] | None = None,
+    *,
+    episodes: int | None = None,
+    device: str = "auto",
 ) -> dict[str, Any]:
     """Scores a run on a whole file, or else on the episodes that its training ended with."""
     started, folder, model = time.perf_counter(), RunFolder(run), load(run, device)
@@ -81,5 +85,7 @@ def evaluate(
 
 
 def _protocol(config: Config, held_out: Episodes | None) -> dict[str, Any]:
-    source = config.eval_data or (f"the last tenth of {config.data}" if config.data else f"{config.env}, seed {config.data_seed + 1}")
+    source = config.eval_data or (
+        f"the last tenth of {config.data}" if config.data else f"{config.env}, seed {config.data_seed + 1}"
+    )
     return {"episodes": len(held_out) if held_out else 0, "source": str(source), "horizons": list(HORIZONS)}

@@ -27,7 +27,9 @@ class Sampler:
 
         self.config, self.device = config, device
         self.generator = torch.Generator(device).manual_seed(config.seed)
-        self.frames, self.lengths, self.first_frames = map(placed, (episodes.frames, episodes.lengths, episodes.first_frames))
+        self.frames, self.lengths, self.first_frames = map(
+            placed, (episodes.frames, episodes.lengths, episodes.first_frames)
+        )
         self.actions = None if episodes.actions is None else placed(episodes.actions)
         self.episode_of = torch.repeat_interleave(self.lengths)
         self.size = min(config.batch_size, episodes.transitions)

@@ -28,7 +28,9 @@ def contrastive_loss(model: WorldModel, batch: Batch) -> Losses:
 
 def pixel_error(model: WorldModel, z: Tensor, frames: Tensor) -> Tensor:
     """Cross-entropy, summed over each image."""
-    return F.binary_cross_entropy_with_logits(model.decode(z), frames.permute(0, 3, 1, 2) / 255, reduction="sum") / len(z)
+    return F.binary_cross_entropy_with_logits(model.decode(z), frames.permute(0, 3, 1, 2) / 255, reduction="sum") / len(
+        z
+    )
 
 
 def pixel_loss(model: WorldModel, batch: Batch) -> Losses:
