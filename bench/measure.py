@@ -9,6 +9,8 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 
+from pyrep.ops import _workspace
+
 Key = TypeVar("Key")
 ROUNDS = 7
 
@@ -44,6 +46,7 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         function()
         return torch.cuda.max_memory_allocated(device) - before
+    _workspace.release()  # so that it counts
     with torch.profiler.profile(profile_memory=True) as trace:
         function()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]

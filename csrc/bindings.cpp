@@ -124,6 +124,21 @@ void count_closer(const Kernels& kernels, int64_t context, Object queries, Objec
                                   static_cast<int64_t*>(call.out("counts", counts, DType::i64, {all.query_count, 2}))});
 }
 
+void stack_frames(const Kernels& kernels, int64_t context, Object gains, Object frames, Object indices, Object shifts,
+                  Object out) {
+  const Call call(kernels, context, gains);
+  const TensorView all(frames);
+  const int64_t count = call.lead.size(), depth = TensorView(indices).shape(1);
+  const int64_t stored = all.shape(0), height = all.shape(1), width = all.shape(2), channels = all.shape(3);
+  call.run(kernels.stack_frames,
+           {call.dtype, stored, height, width, channels, count, depth,
+            static_cast<uint8_t*>(call.in("frames", frames, DType::byte, {stored, height, width, channels})),
+            static_cast<int64_t*>(call.in("indices", indices, DType::i64, {count, depth})),
+            static_cast<int64_t*>(call.in("shifts", shifts, DType::i64, {count, 2})),
+            call.in("gains", gains, call.dtype, {count}),
+            call.out("out", out, call.dtype, {count, height, width, depth, channels})});
+}
+
 // False, with nothing changed, if the tensors need more care than one launch gives.
 bool ema_update(const Kernels& kernels, int64_t context, EmaPlan& plan, const py::list& targets,
                 const py::list& sources, const std::optional<py::list>& masters, double decay, Object device_decay) {
@@ -279,9 +294,12 @@ void find_torch() {
   const py::module_ module = py::module_::import("torch");
   const auto keep_type = [](py::object type) { return reinterpret_cast<PyTypeObject*>(type.release().ptr()); };
   const py::capsule table = module.attr("Tensor").attr("__dlpack_c_exchange_api__");
-  torch = {keep_type(module.attr("Tensor")),     keep_type(module.attr("nn").attr("Parameter")),
-           table.get_pointer<DLPackExchange>(),  PyUnicode_InternFromString("untyped_storage"),
-           PyUnicode_InternFromString("nbytes"), PyUnicode_InternFromString("storage_offset"),
+  torch = {keep_type(module.attr("Tensor")),
+           keep_type(module.attr("nn").attr("Parameter")),
+           table.get_pointer<DLPackExchange>(),
+           PyUnicode_InternFromString("untyped_storage"),
+           PyUnicode_InternFromString("nbytes"),
+           PyUnicode_InternFromString("storage_offset"),
            py::object(module.attr("Tensor").attr("is_neg")).release().ptr()};
   require(torch.exchange->major == 1 && torch.exchange->view_of_object, "this torch does not offer DLPack 1.x views");
 }
@@ -307,6 +325,7 @@ PYBIND11_MODULE(_native, module) {
       .def("cosine_loss", cosine_loss)
       .def("batch_hinge_loss", batch_hinge_loss)
       .def("count_closer", count_closer)
+      .def("stack_frames", stack_frames)
       .def("ema_update", ema_update)
       .def("edge_messages", edge_messages)
       .def("edge_stage", edge_stage)

@@ -7,6 +7,7 @@
 #include "ops/edge_messages.h"
 #include "ops/ema_update.h"
 #include "ops/hinge_loss.h"
+#include "ops/stack_frames.h"
 
 // X(entry point, argument struct)
 #define PYREP_SHARED_KERNELS(X)                \
@@ -17,6 +18,7 @@
   X(batch_hinge_loss_forward, BatchHingeLoss)  \
   X(batch_hinge_loss_backward, BatchHingeLoss) \
   X(count_closer, CountCloser)                 \
+  X(stack_frames, StackFrames)                 \
   X(ema_update, EmaUpdate)
 
 // The CPU runs a whole edge network in one call. CUDA runs the steps between matrix products.

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,8 +12,9 @@ import tyro
 from tyro.conf import Positional
 
 from pyrep.errors import DivergedError, InputError
+from pyrep.run.config import choose
 
-METHODS = ("cswm",)
+METHODS = ("cswm", "mpr")
 
 
 def _agent(method: str) -> Any:
@@ -48,6 +50,7 @@ def evaluate(
     data: Path | None = None,
     episodes: int | None = None,
     device: str = "auto",
+    video: Path | None = None,
     json: bool = False,
 ) -> None:
     """Scores a finished run.
@@ -57,11 +60,17 @@ def evaluate(
         data: For C-SWM, a file of episodes to use in place of the run's own.
         episodes: How many episodes to use.
         device: cpu, cuda, cuda:N, or auto.
+        video: For MPR, a new .mp4 file to record one game in.
         json: Print the results as JSON.
     """
     from pyrep.run.folder import RunFolder, as_json
 
-    results = _agent(RunFolder(run).method).evaluate(run, data, episodes=episodes, device=device)
+    method = RunFolder(run).method
+    score, extras = _agent(choose("method", method, METHODS)).evaluate, {"data": data, "video": video}
+    given = {flag: value for flag, value in extras.items() if value is not None}
+    for flag in given.keys() - inspect.signature(score).parameters:
+        raise InputError(f"--{flag} does not apply to a run of {method}")
+    results = score(run, episodes=episodes, device=device, **given)
     print(as_json(results), end="") if json else _show(results)
 
 

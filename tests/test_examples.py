@@ -30,3 +30,8 @@ def test_geometric_layer_has_equal_outputs_and_gradients():
 def test_byol_learns():
     before, after = example("byol")["train"]()
     assert before < 0.4 < 0.9 < after
+
+
+def test_dqn_learns_to_predict():
+    _, losses = example("dqn_with_prediction")["train"](800)
+    assert losses[-1] < min(-2.2, losses[0] - 1)  # three steps, some of them masked

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

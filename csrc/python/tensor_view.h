@@ -41,7 +41,7 @@ struct Torch {
   PyTypeObject *tensor, *parameter;
   const DLPackExchange* exchange;
   PyObject *untyped_storage, *nbytes, *storage_offset;  // method names
-  PyObject* is_neg;  // the method itself
+  PyObject* is_neg;                                     // the method itself
 };
 inline Torch torch;
 
@@ -84,13 +84,14 @@ class TensorView {
   }
 
   DType dtype() const {
-    constexpr int kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6;
+    constexpr int kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kBool = 6;
     switch (raw_.code << 8 | raw_.bits) {
       case kFloat << 8 | 32: return DType::f32;
       case kBFloat << 8 | 16: return DType::bf16;
       case kFloat << 8 | 16: return DType::f16;
       case kFloat << 8 | 64: return DType::f64;
       case kInt << 8 | 64: return DType::i64;
+      case kUnsigned << 8 | 8:
       case kBool << 8 | 8: return DType::byte;
       default: return DType::other;
     }

@@ -12,10 +12,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pyrep.data.assembly import Assembler, PixelScale, read_at_one_scale
+from pyrep.data.assembly import Assembler, read_at_one_scale
 from pyrep.data.episodes import Episodes
 from pyrep.data.npz import read_npz
 from pyrep.errors import InputError
+from pyrep.pixels import PixelScale
 from pyrep.storage import check_format, new_file
 
 FORMAT = 1
@@ -52,7 +53,11 @@ def load(path: str | PathLike[str]) -> Episodes:
     try:
         if h5py.is_hdf5(path):
             with h5py.File(path) as file:
-                return _read_ours(file) if "pyrep_format" in file.attrs else read_at_one_scale(partial(_read_authors, file))
+                return (
+                    _read_ours(file)
+                    if "pyrep_format" in file.attrs
+                    else read_at_one_scale(partial(_read_authors, file))
+                )
         return read_at_one_scale(partial(read_npz, path))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from pyrep.data.assembly import MAX_CHANNELS, Assembler, PixelScale
+from pyrep.data.assembly import Assembler
 from pyrep.data.episodes import Array, Episodes
 from pyrep.errors import InputError
+from pyrep.pixels import MAX_CHANNELS, PixelScale
 
 NAMES = {
     "frames": ("obs", "observations", "observation", "frames", "images", "image", "pixels"),

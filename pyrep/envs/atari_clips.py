@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from tqdm import trange
 
+from pyrep.envs.ale import emulator_for
 from pyrep.errors import InputError
 
 
@@ -21,24 +22,10 @@ ACTIONS = 6
 SIDE = 50
 
 
-def _emulator(game: str, frame_skip: int) -> Any:
-    try:
-        import ale_py
-    except ImportError as error:
-        raise InputError(f"{game} needs the atari extra: run `pip install '.[atari]'` in pyrep's folder") from error
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    emulator = ale_py.ALEInterface()
-    emulator.setFloat("repeat_action_probability", 0.0)
-    emulator.setInt("frame_skip", frame_skip)
-    emulator.setInt("random_seed", 0)
-    emulator.loadROM(str(ale_py.roms.get_rom_path(game)))
-    return emulator
-
-
 def play(game: str, episodes: int, steps: int, seed: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Observations [episodes, steps + 1, 50, 50, 6], each two frames with the newer first, and their actions."""
     clip = CLIPS[game]
-    emulator = _emulator(game, clip.frame_skip)
+    emulator = emulator_for(game, clip.frame_skip)
     buttons = emulator.getMinimalActionSet()
     actions = np.random.RandomState(seed).randint(ACTIONS, size=(episodes, clip.warm_up + steps))
     observations = np.empty((episodes, steps + 1, SIDE, SIDE, 6), np.uint8)

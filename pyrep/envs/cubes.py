@@ -69,7 +69,9 @@ class CubesRenderer:
             _project(np.array([[[low, low, low], [high, low, low], [high, high, low], [low, high, low]]])), _PIXELS
         )
         background = np.where(floor, 128.0, 255.0) * (1 - 0.5 * outline)
-        self.background = (self._down @ background.reshape(self._down.shape[1], -1) @ self._across.T).ravel().astype(np.float32)
+        self.background = (
+            (self._down @ background.reshape(self._down.shape[1], -1) @ self._across.T).ravel().astype(np.float32)
+        )
 
         corners = np.stack([*np.divmod(np.arange(size**2), size), np.zeros(size**2)], 1)
         in_box = (corners[:, None, None] + _VISIBLE_FACES + [0.05 * size, 0.05 * size, 0]) / [

@@ -3,6 +3,7 @@
 from pyrep.nn.ema import EMA
 from pyrep.nn.losses import BatchHingeLoss, CosineLoss, HingeLoss
 from pyrep.nn.messages import AllPairsMessages
+from pyrep.nn.prediction import MomentumPrediction, Prediction
 from pyrep.nn.schedules import cosine_decay, linear_warmup, power_warmup
 from pyrep.nn.sequential import FusedMLP
 from pyrep.nn.swa import ema_multi_avg_fn
@@ -14,6 +15,8 @@ __all__ = [
     "CosineLoss",
     "FusedMLP",
     "HingeLoss",
+    "MomentumPrediction",
+    "Prediction",
     "cosine_decay",
     "ema_multi_avg_fn",
     "linear_warmup",

@@ -9,6 +9,7 @@ from pyrep.ops.edge_messages import Aggregate, edge_messages, edge_network, mlp
 from pyrep.ops.ema_update import ema_update_
 from pyrep.ops.hinge_loss import hinge_loss
 from pyrep.ops.layers import Layer
+from pyrep.ops.stack_frames import stack_frames
 
 __all__ = [
     "Aggregate",
@@ -23,4 +24,5 @@ __all__ = [
     "hinge_loss",
     "mlp",
     "reference",
+    "stack_frames",
 ]

@@ -39,6 +39,19 @@ def check_like(name: str, tensor: Tensor, lead_name: str, lead: Tensor, shape: S
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
+def check_exact(
+    name: str, tensor: Tensor, lead_name: str, lead: Tensor, dtype: torch.dtype, shape: Sequence[int | str]
+) -> None:
+    """Checks for the device of `lead`, a dtype, and a shape in which names stand for any size."""
+    check_device(name, tensor, lead_name, lead)
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
+    if tensor.dim() != len(shape) or any(
+        not isinstance(wanted, str) and wanted != size for wanted, size in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+
+
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from pyrep.ops._checks import check_choice, check_device, check_float
+from pyrep.ops._checks import check_choice, check_exact, check_float
 from pyrep.ops._edge_messages_cuda import ChunkedNetwork
 from pyrep.ops._op import Op
 from pyrep.ops._precision import autocast_dtype, cast
+from pyrep.ops._workspace import workspace
 from pyrep.ops.layers import ACTIVATIONS, Layer, apply_layers, autocast_layers, check_layers
 
 Aggregate = Literal["sum", "mean"]
@@ -64,7 +65,7 @@ def mlp(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     if x.dim() == 0:
         raise ValueError("x must have shape [..., D], not []")
     check_layers(layers, x.shape[-1], "x", x, {})
-    if _has_empty_layer(layers):
+    if _has_empty_layer(layers) or _is_weight_bound(x, layers):
         return apply_layers(x, layers)
     out = _run(x.reshape(-1, 1, x.shape[-1]), layers, None, pairs=False, mean=False)
     return out.view(*x.shape[:-1], out.shape[-1])
@@ -122,6 +123,13 @@ def _has_empty_layer(layers: Sequence[Layer]) -> bool:
     return any(layer.weight.numel() == 0 for layer in layers)
 
 
+def _is_weight_bound(x: Tensor, layers: Sequence[Layer]) -> bool:
+    """With a few rows and large weights, all the time goes to reading the weights, and packing them only adds to it."""
+    if torch.compiler.is_compiling():
+        return False
+    return x.numel() < 48 * x.shape[-1] and sum(layer.weight.numel() for layer in layers) > 2**17
+
+
 def _checked_network(
     z: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate, names: dict[str, str]
 ) -> Tensor:
@@ -130,11 +138,7 @@ def _checked_network(
     check_layers(layers, 2 * z.shape[2], "z", z, names)
     check_choice("aggregate", aggregate, ("sum", "mean"))
     if mask is not None:
-        check_device("mask", mask, "z", z)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"mask must be torch.bool, not {mask.dtype}")
-        if mask.shape != z.shape[:2]:
-            raise ValueError(f"mask must have shape {list(z.shape[:2])}, not {list(mask.shape)}")
+        check_exact("mask", mask, "z", z, torch.bool, z.shape[:2])
     if _has_empty_layer(layers):
         return edge_network_reference(z, layers, mask=mask, aggregate=aggregate)
     return _run(z, layers, mask, pairs=True, mean=aggregate == "mean")
@@ -163,10 +167,6 @@ def _layers_of(tensors: Any, activations: Sequence[int], eps: Sequence[float]) -
         Layer._make([*tensors[2 + 4 * i : 6 + 4 * i], eps[i] if eps[i] >= 0 else None, ACTIVATIONS[activation]])
         for i, activation in enumerate(activations)
     ]
-
-
-def _workspace(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 class EdgeMessages(Op):
@@ -211,7 +211,7 @@ class EdgeMessages(Op):
         activations, eps, stages, pairs, mean, keep_nodes, keep_edges = options
         kept = [kept[0] if keep_nodes else None, kept[-1] if keep_edges else None]
         if not kernels.cuda:
-            kernels.edge_messages(context, tensors, grads, out, kept, activations, eps, stages, pairs, mean, _workspace)
+            kernels.edge_messages(context, tensors, grads, out, kept, activations, eps, stages, pairs, mean, workspace)
         elif tensors[0].numel() == 0 or tensors[0].shape[1] == pairs:
             for result in grads or [out]:
                 if result is not None:

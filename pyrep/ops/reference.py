@@ -8,6 +8,7 @@ from pyrep.ops.edge_messages import edge_network_reference as edge_network
 from pyrep.ops.edge_messages import mlp_reference as mlp
 from pyrep.ops.ema_update import reference as ema_update_
 from pyrep.ops.hinge_loss import reference as hinge_loss
+from pyrep.ops.stack_frames import reference as stack_frames
 
 __all__ = [
     "batch_hinge_loss",
@@ -18,4 +19,5 @@ __all__ = [
     "ema_update_",
     "hinge_loss",
     "mlp",
+    "stack_frames",
 ]

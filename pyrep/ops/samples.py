@@ -175,6 +175,18 @@ def count_closer(queries: int = 9, keys: int = 70, dim: int = 3) -> Sample:
     return Sample(lambda module, *tensors: module.count_closer(*tensors), tensors, differentiable=False)
 
 
+def stack_frames(
+    stacks: int = 5, depth: int = 4, height: int = 6, width: int = 21, channels: int = 1, *, frames: int = 7
+) -> Sample:
+    stored = torch.randint(256, (frames, height, width, channels), dtype=torch.uint8)
+    indices, shifts = torch.randint(-1, frames + 1, (stacks, depth)), torch.randint(-4, 5, (stacks, 2))
+    return Sample(
+        lambda module, gains, *rest: module.stack_frames(*rest, gains),
+        [torch.rand(stacks), stored, indices, shifts],
+        differentiable=False,
+    )
+
+
 def ema_update_(count: int = 3, size: int = 37, *, decay: float = 0.9) -> Sample:
     def call(module: Any, *tensors: Tensor) -> Tensor:
         targets = [tensor.clone() for tensor in tensors[:count]]
@@ -186,5 +198,15 @@ def ema_update_(count: int = 3, size: int = 37, *, decay: float = 0.9) -> Sample
 
 SAMPLES: dict[str, Callable[..., Sample]] = {
     make.__name__: make
-    for make in (edge_messages, edge_network, mlp, hinge_loss, batch_hinge_loss, cosine_loss, count_closer, ema_update_)
+    for make in (
+        edge_messages,
+        edge_network,
+        mlp,
+        hinge_loss,
+        batch_hinge_loss,
+        cosine_loss,
+        count_closer,
+        stack_frames,
+        ema_update_,
+    )
 }

@@ -1,22 +1,27 @@
 """A run's folder: config.json, metrics.jsonl, checkpoints/ and results.json."""
 
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import safetensors.torch
+import torch
 from torch import nn
 
 from pyrep.doctor import describe
 from pyrep.errors import InputError
 from pyrep.run.config import RunConfig
+from pyrep.run.device import resolve_device
 from pyrep.storage import atomic_file, check_format
 
 FORMAT = 1
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def check_unused(out: Path | None) -> None:
@@ -63,19 +68,20 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(row) + "\n")
 
-    def rows(self) -> list[dict[str, float]]:
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
-
     def save_model(self, model: nn.Module) -> None:
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+        tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
         with atomic_file(self.path / "checkpoints" / "model.safetensors") as partial:
             partial.write_bytes(safetensors.torch.save(tensors))
 
-    def load_model(self, model: nn.Module) -> None:
+    def load_model(self, build: Callable[[dict[str, Any], dict[str, Any]], Model], device: str) -> Model:
+        """`build(settings, facts)` with the run's weights, in eval mode and without gradients."""
+        with torch.random.fork_rng([]):  # loading must not move the caller's random stream
+            model = build(self.settings, self.facts)
         try:
             model.load_state_dict(safetensors.torch.load_file(self.path / "checkpoints" / "model.safetensors"))
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             raise InputError(f"{self.path} has no usable weights: {error}") from error
+        return model.to(resolve_device(device)).eval().requires_grad_(False)
 
     def results(
         self, metrics: Mapping[str, float], timing: Mapping[str, float], protocol: Mapping[str, Any]
@@ -94,10 +100,11 @@ class RunFolder:
         with atomic_file(self.path / "results.json") as partial:
             partial.write_text(as_json(results))
 
-    def training_timing(self) -> dict[str, float]:
-        """Empty for a run that was imported, or has not finished."""
+    def timing_since(self, started: float) -> dict[str, float]:
+        """An evaluation's own wall time, with the training's update time if there was any."""
         path = self.path / "results.json"
-        return json.loads(path.read_bytes())["timing"] if path.exists() else {}
+        training = json.loads(path.read_bytes())["timing"] if path.exists() else {}
+        return training | {"wall_s": time.perf_counter() - started}
 
 
 def _claim_folder(stem: str) -> Path:

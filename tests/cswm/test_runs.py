@@ -43,7 +43,7 @@ def metrics_of(run):
 
 
 def test_learns_shapes(tmp_path, capsys):
-    pyrep("train cswm --env shapes --preset quick --negatives all --steps 1000 --episodes 300 --eval-episodes 1000")
+    pyrep("train cswm --env shapes --preset quick --steps 1500 --episodes 300 --eval-episodes 1000")
     run = tmp_path / "runs" / "cswm-shapes-1"
     results = json.loads((run / "results.json").read_text())
     metrics = results["metrics"]

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pyrep.ops import _backend, _edge_messages_cuda
+from pyrep.ops import _backend, _edge_messages_cuda, _workspace
 from tests import cuda_shim
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -46,8 +46,10 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _poisoned_memory():
+def _poisoned_memory(monkeypatch):
     """In this mode torch.empty gives NaNs, so a kernel that reads what it never wrote is caught."""
+    _workspace.release()
+    monkeypatch.setattr(_workspace, "KEPT_BYTES", 0)  # a new block of the exact size, for AddressSanitizer too
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

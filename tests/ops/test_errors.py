@@ -17,10 +17,11 @@ GOOD = {
     "hinge_loss": {"pred": Z, "target": Z, "negative": Z, "anchor": Z},
     "batch_hinge_loss": {"pred": Z, "target": Z, "negative": Z, "anchor": Z},
     "cosine_loss": {"pred": Z, "target": Z},
+    "stack_frames": dict(zip(["gains", "frames", "indices", "shifts"], samples.stack_frames().tensors, strict=True)),
     "count_closer": {"queries": Z[0], "matches": Z[0], "keys": Z[0]},
 }
 SPOILS = {
-    "shape": lambda x: torch.cat([x, x], -1),
+    "shape": lambda x: x[0] if x.dtype in (torch.uint8, torch.int64) else torch.cat([x, x], -1),
     "rank": lambda x: x[None],
     "dtype": lambda x: x.double(),
     "device": lambda x: x.to("meta"),

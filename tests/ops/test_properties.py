@@ -31,6 +31,7 @@ ARGUMENTS = {
     "batch_hinge_loss": st.tuples(st.integers(0, 20), st.integers(1, 5), small),
     "cosine_loss": st.tuples(small, small, st.integers(2, 70)),
     "count_closer": st.tuples(small, st.integers(0, 140), small),
+    "stack_frames": st.tuples(small, st.integers(3, 5), small, st.integers(0, 70), st.integers(1, 2)),
     "ema_update_": st.tuples(st.integers(1, 4), st.integers(0, 70)),
 }
 OPTIONS = {
@@ -76,7 +77,7 @@ def test_any_size_and_layout(name, backend, data):
 def test_expanded_inputs_and_lazy_zeros(name, backend):
     sample = s.SAMPLES[name]().to(torch.float32, backend.device)
     last = sample.tensors[-1].detach()
-    zeros = torch._efficientzerotensor(last.shape, device=last.device)
+    zeros = torch._efficientzerotensor(last.shape, dtype=last.dtype, device=last.device)
     for odd in (last[:1].expand_as(last), zeros):
         actual = replace(sample, tensors=[*sample.tensors[:-1], odd]).results()
         plain = torch.zeros_like(last) if odd is zeros else odd.contiguous()

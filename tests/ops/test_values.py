@@ -49,6 +49,12 @@ CASES = [
     *[partial(s.count_closer, *sizes) for sizes in [(1, 1, 1), (6, 1100, 2), (0, 3, 2), (3, 0, 2), (2, 3, 0)]],
     *[partial(s.ema_update_, *sizes) for sizes in [(1, 1), (170, 5), (3, 40001), (2, 0)]],
     partial(s.ema_update_, decay=0.2),
+    *[
+        partial(s.stack_frames, *sizes)
+        for sizes in [(9, 4, 84, 84), (9, 4, 2, 3), (3, 3, 5, 8, 3), (2, 4, 2, 300), (2, 7, 1, 2, 170)]
+    ],
+    *[partial(s.stack_frames, *sizes) for sizes in [(0,), (2, 0), (2, 4, 3, 0)]],
+    partial(s.stack_frames, frames=0),
 ]
 
 

@@ -106,13 +106,16 @@ _PAPER: dict[str | None, dict[str, Any]] = {
     None: _VIDEO | {"slots": 5, "eval_episodes": 10_000},
 }
 
-_SMALL = {"width": 128, "batch_size": 256, "learning_rate": 1e-3, "decay_share": 0.4}
-_SMALL_VIDEO = _SMALL | {"conv_width": 16, "batch_size": 64, "steps": 1500}
+# Small batches make the one-negative hinge too noisy. "all" is its average, so it needs far fewer updates.
+_SMALL = {"width": 128, "batch_size": 128, "learning_rate": 1e-3, "decay_share": 0.4, "negatives": "all", "steps": 4000}
+_PATCHES = _SMALL | {"extractor": "small", "conv_width": 64}
 _QUICK: dict[str | None, dict[str, Any]] = {
-    "shapes": _SMALL | {"steps": 5000},
-    "cubes": _SMALL_VIDEO | {"extractor": "medium", "steps": 4000},
-    "pong": _SMALL_VIDEO | {"episodes": 300},
-    "space_invaders": _SMALL_VIDEO | {"episodes": 300},
+    "shapes": _SMALL,
+    "cubes": _PATCHES | {"steps": 5000},
+    "balls": _PATCHES | {"steps": 10_000, "learning_rate": 2e-3},
+    "pong": _PATCHES | {"steps": 2000},
+    "space_invaders": _PATCHES | {"steps": 2000},
+    None: _PATCHES,
 }
 
 _WHOLE_SCENE = {"factored": False, "slots": 32, "dim": 1}
@@ -130,4 +133,4 @@ def configure(**settings: Any) -> Config:
     """The settings of `env` and `preset`, overridden by any others that are given."""
     env = settings.get("env") if settings.get("env") in _PAPER else None
     base = _PAPER[env] | ({"slots": settings["objects"]} if settings.get("objects") else {})
-    return build_config(Config, base, _VARIANTS | {"quick": _QUICK.get(env, _SMALL_VIDEO)}, settings)
+    return build_config(Config, base, _VARIANTS | {"quick": _QUICK[env]}, settings)

@@ -52,11 +52,11 @@ def train(config: Config) -> dict[str, Any]:
 
 def load(run: str | PathLike[str], device: str = "cpu") -> WorldModel:
     """A run's model, in eval mode and without gradients."""
-    folder = RunFolder(run).expect("cswm")
-    with torch.random.fork_rng([]):  # loading must not move the caller's random stream
-        model = WorldModel(configure(**folder.settings), Spaces(**folder.facts))
-    folder.load_model(model)
-    return model.to(resolve_device(device)).eval().requires_grad_(False)
+    return (
+        RunFolder(run)
+        .expect("cswm")
+        .load_model(lambda settings, facts: WorldModel(configure(**settings), Spaces(**facts)), device)
+    )
 
 
 def evaluate(
@@ -79,9 +79,7 @@ def evaluate(
     if config.eval_data is None and config.data is not None and not model.config.eval_episodes:
         raise InputError("this run trained on all of its data, so give other episodes with --data")
     datasets.check_suits(model, held_out)
-    metrics = score(model, held_out)
-    timing = folder.training_timing() | {"wall_s": time.perf_counter() - started}
-    return folder.results(metrics, timing, _protocol(config, held_out))
+    return folder.results(score(model, held_out), folder.timing_since(started), _protocol(config, held_out))
 
 
 def _protocol(config: Config, held_out: Episodes | None) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+// Threads take runs of stacks. A stretch of each row is interleaved as bytes, then scaled and stored.
+#include "cpu/parallel.h"
+
+namespace pyrep::PYREP_ISA {
+namespace {
+
+constexpr int64_t kStretch = 1024;
+
+PYREP_INLINE Vec<float> load_bytes(const uint8_t* from, float) {
+#if defined(__AVX512F__)
+  return __builtin_convertvector(Vec<int32_t>(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_epi8(from))), Vec<float>);
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#else
+  return Vec<float>{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
+PYREP_INLINE Vec<double> load_bytes(const uint8_t* from, double) {
+  Vec<double> values{};
+  for (int lane = 0; lane < kLanes<double>; ++lane) values[lane] = from[lane];
+  return values;
+}
+
+// Four grey layers, as in Atari: the compiler vectorises the middle of the row.
+void interleave_four(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, uint8_t* __restrict to) {
+  static const uint8_t kBlack[kStretch / 4] = {};
+  const uint8_t* rows[4];
+  for (int s = 0; s < 4; ++s) rows[s] = source_row(op, stack, s, y) ? source_row(op, stack, s, y) : kBlack;
+  const auto pixel = [&](int64_t x, int64_t from) PYREP_ALWAYS {
+    for (int s = 0; s < 4; ++s) to[4 * x + s] = rows[s][from];
+  };
+  const int64_t width = op.width, begin = larger(0, -shift), end = smaller(width, width - shift);
+  for (int64_t x = 0; x < begin; ++x) pixel(x, 0);
+  for (int64_t x = begin; x < end; ++x) pixel(x, x + shift);
+  for (int64_t x = end; x < width; ++x) pixel(x, width - 1);
+}
+
+void interleave_any(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t count,
+                    uint8_t* to) {
+  const int64_t planes = op.depth * op.channels;
+  for (int64_t offset = 0; offset < smaller(planes, count); ++offset) {
+    const int64_t plane = (first + offset) % planes, channel = plane % op.channels;
+    const uint8_t* row = source_row(op, stack, plane / op.channels, y);
+    for (int64_t i = offset, x = (first + offset) / planes + shift; i < count; i += planes, ++x)
+      to[i] = row ? row[clamp_coordinate(x, op.width) * op.channels + channel] : 0;
+  }
+}
+
+template <class T>
+void fill_stacks(const StackFrames op, int64_t begin, int64_t end) {
+  using Acc = AccOf<T>;
+  const int64_t row_size = op.width * op.depth * op.channels;
+  const bool four = op.depth == 4 && op.channels == 1 && row_size <= kStretch;
+  uint8_t bytes[kStretch] = {};
+  for (int64_t stack = begin; stack < end; ++stack) {
+    const Acc gain = load(static_cast<const T*>(op.gains) + stack, 1)[0];
+    const int64_t shift = clamp_shift(op.shifts[2 * stack + 1], op.width);
+    for (int64_t y = 0; y < op.height; ++y)
+      for (int64_t first = 0; first < row_size; first += kStretch) {
+        const int64_t count = smaller(kStretch, row_size - first);
+        if (four) interleave_four(op, stack, y, shift, bytes);
+        else interleave_any(op, stack, y, shift, first, count, bytes);
+        T* out = static_cast<T*>(op.out) + (stack * op.height + y) * row_size + first;
+        for_each_vector<T>(0, count, [&](int64_t i, auto lanes) PYREP_ALWAYS {
+          store(out + i, gain * load_bytes(bytes + i, Acc{}), lanes);
+        });
+      }
+  }
+}
+
+}  // namespace
+
+void stack_frames(const StackFrames& op, const Launch& launch) {
+  with_dtype(op.dtype, [&]<class T>(T) {
+    parallel_runs(launch, op.count, op.height * op.width * op.depth * op.channels,
+                  [&](int64_t begin, int64_t end) { fill_stacks<T>(op, begin, end); });
+  });
+}
+
+}  // namespace pyrep::PYREP_ISA

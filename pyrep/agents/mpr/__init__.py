@@ -1,0 +1,6 @@
+"""MPR, later SPR: Schwarzer et al., "Data-Efficient Reinforcement Learning with Self-Predictive Representations"."""
+
+import lazy_loader
+
+# Lazily, so that the command line can read the settings without waiting for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,149 @@
+import copy
+import importlib
+import json
+
+import cv2
+import gymnasium
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pyrep.agents import mpr
+from pyrep.agents.mpr.config import PRESETS
+from pyrep.agents.mpr.model import Noise, Spaces, linear
+from pyrep.agents.mpr.scores import metrics_of
+from pyrep.agents.mpr.update import Learner, new_replay, projected
+from pyrep.cli import main
+
+
+class Signals(gymnasium.Env):
+    """One of three bands is lit. Naming it scores 1, for ten turns."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (36, 36), np.uint8)
+    action_space = gymnasium.spaces.Discrete(3, start=1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.show(), {}
+
+    def show(self):
+        self.band = self.np_random.integers(3)
+        return np.repeat(np.arange(3) == self.band, 12 * 36).reshape(36, 36).astype(np.uint8) * 255
+
+    def step(self, action):
+        reward = float(action == self.band + 1)
+        return self.show(), reward, False, False, {}
+
+
+gymnasium.register("Signals-v0", Signals, max_episode_steps=10)
+
+
+def learner_for(device="cpu", **settings):
+    torch.manual_seed(0)
+    config, random = (
+        mpr.configure(**{"frame_size": 44, "hidden": 16, "batch_size": 8} | settings),
+        np.random.default_rng(0),
+    )
+    replay = new_replay(config, (44, 44, 1), 60, torch.device(device))
+    for step in range(60):
+        replay.add(random.integers(256, size=(44, 44, 1), dtype=np.uint8), step % 3, step % 4 == 0, step % 17 == 16)
+    return Learner(mpr.Agent(config, Spaces(1, 3)).to(device), replay)
+
+
+def test_solves_a_tiny_pixel_game(tmp_path):
+    sizes = {
+        "frame_size": 36,
+        "stack": 1,
+        "hidden": 32,
+        "prediction_steps": 1,
+        "n_step": 1,
+        "discount": 0.3,
+        "max_return": 2,
+    }
+    schedule = {"steps": 500, "warmup": 100, "updates_per_step": 1, "learning_rate": 1e-3, "eval_episodes": 20}
+    results = mpr.train(mpr.configure(env="Signals-v0", out=tmp_path, **sizes, **schedule))
+    assert results["metrics"]["score"] > 9.5  # random play scores 3.3
+
+
+@pytest.mark.parametrize("settings", [*({"preset": name} for name in PRESETS), {"precision": "bf16"}], ids=str)
+def test_every_trainable_parameter_moves_and_no_momentum_one_gets_a_gradient(settings):
+    learner = learner_for(**settings)
+    agent, before = learner.agent, copy.deepcopy(learner.agent)
+    assert all(value.isfinite() for _ in range(2) for value in learner.update().values())
+    for (name, new), old in zip(agent.named_parameters(), before.parameters(), strict=True):
+        assert (new.grad is None) == ("momentum" in name), name
+        assert not torch.equal(new, old), name
+
+
+def test_native_and_reference_ops_give_the_same_losses(monkeypatch, request):
+    torch.set_default_dtype(torch.float64)  # in float32, rounding flips a ReLU within a few updates
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+
+    def losses():
+        learner = learner_for(learning_rate=1e-3, decay=0.5)
+        return [learner.update() for _ in range(5)]
+
+    native = losses()
+    monkeypatch.setattr("pyrep.ops._backend.has_kernel", lambda _: False)
+    monkeypatch.setattr(importlib.import_module("pyrep.ops.ema_update"), "_run_directly", lambda *_: False)
+    torch.testing.assert_close(losses(), native, rtol=1e-5, atol=1e-6)
+
+
+def test_an_update_reads_nothing_back():
+    """Meta tensors have no values, so any read would raise."""
+    learner = learner_for("meta")
+    batch = learner.replay.sample(8)
+    assert learner.losses(batch, 0.5)[0].is_meta
+    learner.replay.prioritise(batch.entries, batch.returns)
+
+
+def test_gradients_are_clipped():
+    learner = learner_for(max_grad_norm=1e-3)
+    assert learner.update()["grad_norm"] > 0.01
+    first_moments = [state["exp_avg"] for state in learner.optimiser.state.values()]
+    assert torch.nn.utils.get_total_norm(first_moments) == pytest.approx(0.1 * 1e-3, rel=1e-3)
+
+
+def test_the_papers_parameter_count():
+    agent = mpr.Agent(mpr.configure(), Spaces(1, 6))
+    assert sum(p.numel() for p in agent.parameters() if p.requires_grad) == 3_813_866
+
+
+def test_the_distributional_projection():
+    probabilities, moved = torch.tensor([[0.5, 0.25, 0.25]]), torch.tensor([[-9, 0.25, 1]])
+    assert projected(probabilities, moved, torch.tensor([-1.0, 0, 1])).tolist() == [[0.5, 0.1875, 0.3125]]
+
+
+def test_noise_equals_a_noisy_weight():
+    noise, x = Noise(5, 3, 0.5), torch.randn(4, 5)
+    torch.manual_seed(1)
+    out = noise(x, draws=2)
+    torch.manual_seed(1)
+    for rows, actual, normal in zip(x.chunk(2), out.chunk(2), torch.randn(2, 8), strict=True):
+        outer, inner = (normal.sign() * normal.abs().sqrt()).split([3, 5])
+        torch.testing.assert_close(actual, F.linear(rows, noise.weight * outer.outer(inner), noise.bias * outer))
+
+
+def test_a_wide_layer_equals_f_linear():
+    tensors = [(torch.randn(shape) / 8).requires_grad_() for shape in ((7, 600), (512, 600), (512,))]
+    torch.testing.assert_close(
+        *[(y, torch.autograd.grad(y.sin().sum(), tensors)) for y in (linear(*tensors), F.linear(*tensors))]
+    )
+
+
+def test_human_normalised_scores():
+    assert metrics_of([14.6, -20.7], "pong")["human_normalised"] == pytest.approx(0.5)
+    assert "human_normalised" not in metrics_of([1], "tetris")
+
+
+def test_atari_through_the_command_line(tmp_path, capsys):
+    flags = "--steps 40 --warmup 36 --eval-episodes 2 --max-episode-steps 200 --hidden 8"
+    main(f"train mpr --env ALE/MsPacman-v5 {flags} --out {tmp_path / 'run'}".split())
+    results = json.loads((tmp_path / "run" / "results.json").read_text())
+    assert (results["protocol"]["env"], results["metrics"]["score"] >= 10) == ("ms_pacman", True)
+    assert "latent_spread" in (tmp_path / "run" / "metrics.jsonl").read_text()
+    capsys.readouterr()
+    main(f"eval {tmp_path / 'run'} --json --video {tmp_path / 'game.mp4'}".split())
+    assert json.loads(capsys.readouterr().out)["metrics"] == results["metrics"]
+    assert cv2.VideoCapture(str(tmp_path / "game.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 200
