@@ -106,7 +106,8 @@ def collect(
     played = data.collect(env, episodes, steps, seed=seed, size=size, objects=objects, image_size=image_size)
     data.save(played, out)
     print(
-        f"Wrote {played.transitions:,} transitions in {len(played):,} episodes to {out} ({out.stat().st_size / 1e6:.1f} MB)"
+        f"Wrote {played.transitions:,} transitions in {len(played):,} episodes to {out} "
+        f"({out.stat().st_size / 1e6:.1f} MB)"
     )
 
 

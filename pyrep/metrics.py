@@ -69,7 +69,8 @@ def _harmonic(n: Tensor) -> Tensor:
 def _flat_pair(predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if predictions.shape != targets.shape or predictions.dim() == 0 or predictions.numel() == 0:
         raise ValueError(
-            f"predictions and targets must have one shape [N, ...], and not be empty: got {list(predictions.shape)} and {list(targets.shape)}"
+            f"predictions and targets must have one shape [N, ...], and not be empty: "
+            f"got {list(predictions.shape)} and {list(targets.shape)}"
         )
     for name, tensor in (("predictions", predictions), ("targets", targets)):
         if not tensor.isfinite().all():
@@ -77,4 +78,5 @@ def _flat_pair(predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     pair = torch.stack([predictions, targets]).detach().reshape(2, len(targets), -1)
     # Scaling by a power of two changes no comparison, and keeps the squares in range.
     scaled = torch.ldexp(pair.double(), -torch.frexp(pair.abs().max().double()).exponent)
-    return tuple(scaled.to(torch.promote_types(pair.dtype, torch.float32)))  # type: ignore[return-value]
+    scaled = scaled.to(torch.promote_types(pair.dtype, torch.float32))
+    return scaled[0], scaled[1]

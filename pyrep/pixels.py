@@ -13,7 +13,7 @@ MAX_CHANNELS = 16
 
 
 class PixelScale:
-    """Converts pixels to uint8 a piece at a time. With `stretch`, a piece of floats within 0..1 is taken as that scale."""
+    """Converts pixels to uint8 a piece at a time. With `stretch`, floats that lie in 0..1 are scaled up."""
 
     def __init__(self, *, stretch: bool = True) -> None:
         self.stretch, self.stretched, self.peak = stretch, False, 0.0

@@ -2,7 +2,8 @@
 
 These are speed baselines only: each does a real update's arithmetic, but no sampling, acting or logging.
 
-    python -m bench.yardstick.plain_updates cswm-shapes|cswm-pong|cswm-cubes|mpr|care [--compile] [--bf16] [--device cuda]
+    python -m bench.yardstick.plain_updates cswm-shapes|cswm-pong|cswm-cubes|mpr|care
+        [--compile] [--bf16] [--device cuda]
 """
 
 import argparse

@@ -47,7 +47,8 @@ class Assembler:
         frames = channels_last(frames, name)
         if self._frames and frames.shape[1:] != self._frames[0].shape[1:]:
             raise InputError(
-                f"{name} has frames of shape {list(frames.shape[1:])}, but earlier ones are {list(self._frames[0].shape[1:])}"
+                f"{name} has frames of shape {list(frames.shape[1:])}, "
+                f"but earlier ones are {list(self._frames[0].shape[1:])}"
             )
         counts = (len(frames),) if next_frames is not None else (len(frames) - 1, len(frames))
         if actions is not None and (actions.ndim == 0 or len(actions) not in counts):

@@ -76,7 +76,8 @@ class Episodes:
         if len(wrong):
             episode = np.searchsorted(self.first_actions, wrong[0], "right") - 1
             raise InputError(
-                f"action {self.actions[wrong[0]]}, at step {wrong[0] - self.first_actions[episode]} of episode {episode}, "
+                f"action {self.actions[wrong[0]]}, "
+                f"at step {wrong[0] - self.first_actions[episode]} of episode {episode}, "
                 f"is out of range: actions run from 0{f' to {count - 1}' if count else ' up'}"
             )
 
@@ -107,7 +108,7 @@ class Episodes:
         if cut < 1:
             raise InputError("one transition is too few to both train and evaluate on")
         if len(self) * fraction >= 1:  # enough episodes to keep each on one side
-            cut = int(self.first_actions[max(1, np.searchsorted(self.first_actions, cut, "right") - 1)])
+            cut = int(self.first_actions[max(1, int(np.searchsorted(self.first_actions, cut, "right")) - 1)])
         skipped = np.clip(cut - self.first_actions, 0, self.lengths)
         spans = [
             (episode, offset, min(piece, self.lengths[episode] - offset))

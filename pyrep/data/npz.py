@@ -23,8 +23,19 @@ NAMES = {
     "lengths": ("lengths", "episode_lengths", "ep_lengths"),
     "episode ids": ("episode", "episode_id", "episode_ids", "episode_index"),
     "starts": ("episode_starts", "episode_start", "is_first"),
-    "ends": ("done", "dones", "terminal", "terminals", "terminated", "terminations", "truncated", "truncations", "timeouts", "is_last"),
-}  # fmt: skip
+    "ends": (
+        "done",
+        "dones",
+        "terminal",
+        "terminals",
+        "terminated",
+        "terminations",
+        "truncated",
+        "truncations",
+        "timeouts",
+        "is_last",
+    ),
+}
 _VALUES_AT_ONCE = 2**20
 
 
@@ -96,7 +107,8 @@ def _episodes(archive: _Archive) -> Iterator[tuple[Any, ...]]:
     frames, actions, next_frames = (archive.find(role) for role in roles)
     if frames is None:
         raise InputError(
-            f"it has {', '.join(archive.members) or 'nothing'}, but no frames: name them {' or '.join(NAMES['frames'][:4])}"
+            f"it has {', '.join(archive.members) or 'nothing'}, but no frames: "
+            f"name them {' or '.join(NAMES['frames'][:4])}"
         )
     if not isinstance(frames, list) and frames.ndim < 3:
         raise InputError(f"the frames must be images, but have shape {list(frames.shape)}")
@@ -122,7 +134,8 @@ def _has_episode_axis(frames: Array, actions: Any, archive: _Archive) -> bool:
     if second in (1, 3) or any(archive.keys(role) for role in ("episode ids", "starts", "ends")):
         return False
     raise InputError(
-        f"frames of shape {list(frames.shape)} could be grey episodes of {second} steps, or images with {second} channels: "
+        f"frames of shape {list(frames.shape)} could be grey episodes of {second} steps, "
+        f"or images with {second} channels: "
         "save them with channels last, adding an axis of size 1 for grey"
     )
 
@@ -193,7 +206,8 @@ def _split(arrays: list[Any], counts: Array) -> Iterator[tuple[Any, ...]]:
     frames, actions, next_frames = arrays
     if counts.min(initial=0) < 0 or len(frames) - counts.sum() not in (0, len(counts)):
         raise InputError(
-            f"the episodes' markers cover {counts.sum()} steps in {len(counts)} episodes, but there are {len(frames)} frames"
+            f"the episodes' markers cover {counts.sum()} steps in {len(counts)} episodes, "
+            f"but there are {len(frames)} frames"
         )
     counts = counts + (len(frames) > counts.sum())
     pieces = [[None] * len(counts) if a is None else np.split(a, np.cumsum(counts)[:-1]) for a in (frames, next_frames)]

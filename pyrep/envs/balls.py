@@ -21,7 +21,7 @@ _FRAMES_AT_ONCE = 256
 
 
 class BallsWorld:
-    """`size` is the side of the box in units of 10 pixels, as for the grids. An observation is two frames, older first."""
+    """`size` is the side of the box in tens of pixels. An observation is two frames, the older first."""
 
     def __init__(self, size: int = 5, objects: int = 3) -> None:
         if not (3 <= size <= 12 and 1 <= objects <= 8):
@@ -48,7 +48,8 @@ class BallsWorld:
             count, failures = count + len(kept[-1]), 0 if len(kept[-1]) else failures + attempts
             if failures > _PATIENCE:
                 raise InputError(
-                    f"{self.objects} balls never last {steps} steps in a box of {self.side} pixels without a collision: "
+                    f"{self.objects} balls never last {steps} steps in a box of {self.side} pixels without a "
+                    "collision: "
                     "use a larger size, fewer objects or fewer steps"
                 )
         return np.concatenate(kept)[:episodes]

@@ -47,4 +47,5 @@ class FrameReader:
         if self.side is None:
             return image
         planes = map(Image.fromarray, image.transpose(2, 0, 1))
-        return np.stack([plane.resize((self.side, self.side), Image.Resampling.LANCZOS) for plane in planes], -1)
+        size = self.side, self.side
+        return np.stack([np.asarray(plane.resize(size, Image.Resampling.LANCZOS)) for plane in planes], -1)

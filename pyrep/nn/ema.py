@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from pyrep.nn.schedules import Schedule
 from pyrep.ops._backend import native
@@ -78,7 +79,7 @@ class EMA(nn.Module):
         self.training = mode
         return self
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def update(self, model: nn.Module | None = None) -> None:
         """Call after each optimiser step. If `model` is given, it is followed from now on."""
         if model is not None:
@@ -174,7 +175,8 @@ class _Pairing:
     def _copy(self) -> None:
         if self.copied:
             with torch.no_grad():
-                torch._foreach_copy_(*zip(*self.copied, strict=True))
+                targets, sources = zip(*self.copied, strict=True)
+                torch._foreach_copy_(targets, sources)
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:

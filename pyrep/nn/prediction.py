@@ -67,7 +67,8 @@ class MomentumPrediction(nn.Module):
         Args:
             states: [B, ...], the encoder's output at time t.
             actions: [K, B, ...], taken at times t to t + K - 1.
-            futures: [K, B, ...], the observations at times t + 1 to t + K. With K = 0, [1, B, ...]: another view of time t.
+            futures: [K, B, ...], the observations at times t + 1 to t + K. With K = 0, it is [1, B, ...]:
+                another view of time t.
             ended: [K, B], true where that action ended its episode. Later observations are then left out.
             weight: [B], such as importance weights.
         """

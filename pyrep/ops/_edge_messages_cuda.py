@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pyrep.ops._backend import native
@@ -58,10 +57,7 @@ class ChunkedNetwork:
             sums.div_(self.count)
         if self.head is not None:
             weight, bias = self.head[:2]
-            if bias is None:
-                torch.mm(sums, weight.T, out=out)
-            else:
-                torch.addmm(bias if self.mean else bias * self.count, sums, weight.T, out=out)
+            _linear_into(out, sums, weight, bias if bias is None or self.mean else bias * self.count)
             if self.silent is not None:
                 out.masked_fill_(self.silent, 0)
 
@@ -130,7 +126,7 @@ class ChunkedNetwork:
         if products is None:
             products = self._new(len(self.halves) * self.nodes, 0).unflatten(0, (-1, self.nodes))
         for side, weight in enumerate(self.halves):
-            F.linear(self.rows, weight, None if side else self.layers[0].bias, out=products[side])
+            _linear_into(products[side], self.rows, weight, None if side else self.layers[0].bias)
         return products
 
     def _reach_last_stage(self, run: range, products: Tensor, *, reuse: bool) -> tuple[list[Tensor], list[Tensor]]:
@@ -142,7 +138,7 @@ class ChunkedNetwork:
             kept = self.kept_edges if index == self.last else None
             inputs.append(self._new(edges, index) if kept is None else kept.narrow(0, run.start * self.senders, edges))
             if kept is None or not reuse:
-                F.linear(activations[-1], *self.layers[index][:2], out=inputs[-1])
+                _linear_into(inputs[-1], activations[-1], *self.layers[index][:2])
         return inputs, activations
 
     def _stage(self, run: range, index: int, source: Tensor, out: Tensor, *backward: Tensor) -> None:
@@ -161,6 +157,13 @@ class ChunkedNetwork:
         partials = source.new_empty(min(edges, _PARTIAL_ELEMENTS // width + 1), 3, width, dtype=torch.float32)
         self._stage(run, index, source, grad, edge_grads, partials)
         return edge_grads, partials.sum(0)
+
+
+def _linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
 
 
 class _Totals:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import Function, forward_ad
@@ -120,7 +121,7 @@ class Op(ABC):
     def _register(name: str, arguments: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
         library.define(f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
         for device in ("CPU", "CUDA"):
-            library.impl(name, torch._disable_dynamo(kernel), device)
+            library.impl(name, _disable_dynamo(kernel), device)
         torch.library.register_fake(f"pyrep::{name}", fake, lib=library)
         return getattr(torch.ops.pyrep, name).default
 

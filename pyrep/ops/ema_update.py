@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
 from pyrep.ops import _backend
@@ -167,18 +168,23 @@ def _run_directly(
 
 
 def _kernel(
-    targets: list[Tensor], sources: list[Tensor], present: list[Tensor], owners: Sequence[int], *decay: Any
+    targets: list[Tensor],
+    sources: list[Tensor],
+    present: list[Tensor],
+    owners: Sequence[int],
+    decay: float,
+    on_device: Tensor | None,
 ) -> None:
     """Any checked lists: a call per device, through contiguous copies where they are needed."""
     by_owner = dict(zip(owners, present, strict=True))
     masters = [by_owner.get(i) for i in range(len(targets))]
-    if _run_directly(targets, sources, masters, *decay, plan=None):  # type: ignore[misc]
+    if _run_directly(targets, sources, masters, decay, on_device, None):
         return
     for device in dict.fromkeys(target.device for target in targets):
         here = [i for i, target in enumerate(targets) if target.device == device]
         given = [[tensors[i] for i in here] for tensors in (targets, sources, masters)]
         staged = [[t if t is None else dense(t).as_subclass(Tensor) for t in tensors] for tensors in given]
-        if not _run_directly(*staged, *decay, plan=None):  # type: ignore[misc,call-arg]
+        if not _run_directly(staged[0], staged[1], staged[2], decay, on_device, None):
             raise ValueError("targets and sources must match, and have memory behind them: was a storage freed?")
         for original, copy in zip(given[0] + given[2], staged[0] + staged[2], strict=True):
             if original is not None and copy is not None and original.data_ptr() != copy.data_ptr():
@@ -190,7 +196,7 @@ library.define(
     "Tensor? decay_tensor) -> ()",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-library.impl("ema_update_", torch._disable_dynamo(torch.no_grad()(_kernel)), "CompositeExplicitAutograd")
+library.impl("ema_update_", _disable_dynamo(torch.no_grad()(_kernel)), "CompositeExplicitAutograd")
 library.impl("ema_update_", torch.library.fallthrough_kernel, "Negative")  # `dense` resolves lazy negation
 torch.library.register_fake("pyrep::ema_update_", lambda *arguments: None, lib=library)
 _registered = torch.ops.pyrep.ema_update_.default

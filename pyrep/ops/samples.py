@@ -106,7 +106,7 @@ def _layers(inputs: int, layers: Sequence[str]) -> tuple[list[Tensor], Callable[
         plans.append((places, 1e-3 if "norm" in layer else None, activation))
 
     def assemble(values: Any) -> list[ops.Layer]:
-        return [ops.Layer(*[i if i is None else values[i] for i in places], *rest) for places, *rest in plans]
+        return [ops.Layer._make([*[i if i is None else values[i] for i in places], *rest]) for places, *rest in plans]
 
     return tensors, assemble
 

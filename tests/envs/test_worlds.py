@@ -75,7 +75,7 @@ def test_cubes_equal_painting_back_to_front_and_resizing():
     canvas = np.repeat((np.where(floor, 128, 255) * (1 - outline / 2))[:, None], 3, 1)
     for index in np.argsort(cells[:, 0] - cells[:, 1]):
         inside, outline = cubes._draw(
-            cubes._project((cubes._VISIBLE_FACES + [*cells[index] + 0.25, 0]) / [5.5, 5.5, 5]), cubes._PIXELS
+            cubes._project((cubes._VISIBLE_FACES + np.append(cells[index] + 0.25, 0)) / [5.5, 5.5, 5]), cubes._PIXELS
         )
         covered = inside | (outline >= 0.5)
         canvas[covered] = (1 - outline[covered, None]) * renderer.colours[index]

@@ -78,15 +78,15 @@ class _ChunkedConvs(torch.autograd.Function):
             statistics = []
             for chunk in _chunks(frames, convs):
                 x = _layer_input(ctx, i, frames, outputs, chunk, tensors[0].dtype)
-                y = F.conv2d(x, *tensors[2 * i : 2 * i + 2], conv.stride, conv.padding)
+                y = F.conv2d(x, tensors[2 * i], tensors[2 * i + 1], conv.stride, conv.padding)
                 if len(outputs) == i:
                     outputs.append(_new_activation(y, len(frames)))
                 outputs[i][chunk] = y
                 if i < len(norms):
                     statistics.append((len(y), *_moments(y, norms[i].weight)))
             if i < len(norms):
-                affine = tensors[2 * (len(convs) + i) :][:2]
-                ctx.norms.append(_finish_norm(norms[i], *affine, statistics, outputs[i][:, 0].numel()))
+                scale, shift = tensors[2 * (len(convs) + i) :][:2]
+                ctx.norms.append(_finish_norm(norms[i], scale, shift, statistics, outputs[i][:, 0].numel()))
         ctx.save_for_backward(frames, *outputs[:-1], *tensors[: 2 * len(convs) : 2])
         return outputs[-1].detach()
 

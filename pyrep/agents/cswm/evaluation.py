@@ -33,7 +33,7 @@ def score(model: WorldModel, episodes: Episodes, horizons: Iterable[int] = HORIZ
     start = predicted = encode_frames(model, episodes, episodes.first_frames)
     metrics = slot_match(start, episodes) if episodes.positions is not None and model.config.factored else {}
     for horizon in range(1, max(horizons) + 1):
-        still = episodes.lengths[running] >= horizon
+        still = np.flatnonzero(episodes.lengths[running] >= horizon).tolist()
         running, start, predicted = running[still], start[still], predicted[still]
         if len(running) < 2:
             break
@@ -73,7 +73,7 @@ def _rank(model: WorldModel, episodes: Episodes, frames: Array, start: Tensor, p
 
 
 def explained(z: Array, positions: Array) -> Array:
-    """[slots, objects]: the R^2 of an affine map from a slot to a position, fitted on half the rows and tested on the rest."""
+    """[slots, objects]: the R^2 of an affine map from slot to position, fitted on even rows and tested on odd."""
     inputs = np.concatenate([z, np.ones_like(z[..., :1])], -1).transpose(1, 0, 2).astype(np.float64)
     outputs = positions.reshape(len(positions), -1).astype(np.float64)
     errors = inputs[:, 1::2] @ (np.linalg.pinv(inputs[:, ::2]) @ outputs[::2]) - outputs[1::2]

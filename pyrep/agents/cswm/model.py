@@ -30,8 +30,13 @@ class Spaces:
 def block(inputs: int, width: int, outputs: int) -> FusedMLP:
     """The form of all the paper's MLPs."""
     return FusedMLP(
-        nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU(), nn.Linear(width, outputs)
-    )  # fmt: skip
+        nn.Linear(inputs, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.LayerNorm(width),
+        nn.ReLU(),
+        nn.Linear(width, outputs),
+    )
 
 
 class Transition(nn.Module):
@@ -134,7 +139,7 @@ class WorldModel(nn.Module):
         return next(self.encoder.parameters())
 
     def _as_images(self, images: Any) -> Tensor:
-        images = images if isinstance(images, Tensor) else torch.from_numpy(np.require(images, requirements="CW"))
+        images = images if isinstance(images, Tensor) else torch.from_numpy(np.require(images, requirements=["C", "W"]))
         images = images.to(self._any_weight.device)
         channels, height, width = self.spaces.channels, self.spaces.height, self.spaces.width
         if images.shape[1:] == (height, width) and channels == 1:
@@ -143,7 +148,8 @@ class WorldModel(nn.Module):
             images = images.permute(0, 3, 1, 2)
         elif images.shape[1:] != (channels, height, width):
             raise InputError(
-                f"the model takes a batch of {height} x {width} images with {channels} channels, not {list(images.shape)}"
+                f"the model takes a batch of {height} x {width} images with {channels} channels, "
+                f"not {list(images.shape)}"
             )
         if images.dtype != torch.uint8 and not (
             images.is_floating_point() and ((images > -0.01) & (images < 1.01)).all()

@@ -90,7 +90,7 @@ class Learner:
         loss.backward()
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
         # Fused Adam divides by `grad_scale` as it steps, which clips without another pass.
-        self.optimiser.grad_scale = (norm / config.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
+        self.optimiser.grad_scale = (norm.float() / config.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
         self.optimiser.step()
         if self.agent.prediction is not None:
             self.agent.prediction.update_targets()
