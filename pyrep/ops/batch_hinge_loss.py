@@ -49,7 +49,7 @@ def reference(
 def _loss(hinge_sums: Any, tensors: Any, margin: float, sigma: float, reduction: str) -> Tensor:
     pred, target, negative, anchor = tensors
     sums = hinge_sums((widened(target if anchor is None else anchor), widened(negative)), margin, sigma)
-    return reduce(energy(pred, target, sigma) + sums / torch.sym_max(pred.shape[0] - 1, 1), reduction)
+    return reduce(energy(pred, target, sigma) + sums / max(pred.shape[0] - 1, 1), reduction)
 
 
 class BatchHingeSums(Op):

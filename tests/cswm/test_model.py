@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from pyrep import data
 from pyrep.agents import cswm
 from pyrep.agents.cswm import authors, chunked_convs, datasets
-from pyrep.agents.cswm.extractor import Extractor
+from pyrep.agents.cswm.extractor import Extractor, Tiles
 from pyrep.agents.cswm.model import Spaces
 from pyrep.agents.cswm.sampling import Batch, Sampler
 from pyrep.agents.cswm.update import Learner, contrastive_loss
@@ -71,6 +71,11 @@ def test_chunked_convolutions_equal_whole_ones(size, autocast, monkeypatch):
         for a, b in zip([*chunked.convs, *chunked.norms], [*whole.convs, *whole.norms], strict=True)
     ]
     assert max(relative_error(*pair) for pair in pairs) < (0.15 if autocast else 1e-4)
+
+
+def test_tiles_equal_a_transposed_convolution():
+    tiles, x = Tiles(4, 3, 5, 5, output_padding=(2, 1)), torch.randn(2, 4, 3, 6)
+    torch.testing.assert_close(tiles(x), torch.nn.ConvTranspose2d.forward(tiles, x))
 
 
 def tiny(**settings):

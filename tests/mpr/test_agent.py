@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from pyrep.agents import mpr
 from pyrep.agents.mpr.config import PRESETS
-from pyrep.agents.mpr.model import Noise, Spaces, linear
+from pyrep.agents.mpr.model import Noise, Spaces, linear, rescaled
 from pyrep.agents.mpr.scores import metrics_of
 from pyrep.agents.mpr.update import Learner, new_replay, projected
 from pyrep.cli import main
@@ -130,6 +130,14 @@ def test_a_wide_layer_equals_f_linear():
     torch.testing.assert_close(
         *[(y, torch.autograd.grad(y.sin().sum(), tensors)) for y in (linear(*tensors), F.linear(*tensors))]
     )
+
+
+def test_rescaling_equals_its_formula():
+    maps = (torch.randn(4, 3, 2, 2).double() + torch.tensor([0, 0, 9, -9]).view(4, 1, 1, 1)).requires_grad_()
+    x = maps.permute(0, 2, 3, 1).flatten(1).relu()
+    plain = (x - x.amin(1, True)) / (x.amax(1, True) - x.amin(1, True) + 1e-5)
+    grad = torch.randn_like(plain)
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y, maps, grad)) for y in (rescaled(maps), plain)])
 
 
 def test_human_normalised_scores():

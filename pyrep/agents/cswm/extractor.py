@@ -56,13 +56,25 @@ class Extractor(nn.Module):
         return x.sigmoid()
 
 
+class Tiles(nn.ConvTranspose2d):
+    """A transposed convolution whose stride is its size. That is a matrix product, and much faster as one."""
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        assert self.bias is not None
+        tiles = torch.einsum("bihw,ioyx->bhywxo", x, self.weight).flatten(3, 4).flatten(1, 2)
+        if any(self.output_padding):
+            tiles = nn.functional.pad(tiles, (0, 0, 0, self.output_padding[1], 0, self.output_padding[0]))
+        return (tiles.contiguous().flatten(2) + self.bias.repeat(tiles.shape[2])).view(tiles.shape).permute(0, 3, 1, 2)
+
+
 def deconvolutions(size: str, maps: int, width: int, image_shape: tuple[int, int, int]) -> nn.Sequential:
     """The extractor in reverse, from maps to the logits of an image [C, H, W]."""
     convs, layers = CONVS[size][::-1], nn.Sequential()
     widths = [maps, *[width] * (len(convs) - 1), image_shape[0]]
     for i, conv in enumerate(convs):
         leftover = image_shape[1] % conv.stride, image_shape[2] % conv.stride
-        layers.append(nn.ConvTranspose2d(widths[i], widths[i + 1], conv.kernel, conv.stride, conv.padding, leftover))
+        kind = Tiles if conv.kernel == conv.stride else nn.ConvTranspose2d
+        layers.append(kind(widths[i], widths[i + 1], conv.kernel, conv.stride, conv.padding, leftover))
         if i < len(convs) - 1:
             layers.extend([nn.ReLU()] if size == "small" else [nn.BatchNorm2d(width), nn.ReLU()])
     return layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -40,10 +40,32 @@ class Linear(nn.Linear):
 
 
 def rescaled(maps: Tensor) -> Tensor:
-    """Maps [N, C, h, w] as states [N, h * w * C], each stretched to fill 0..1."""
-    states = maps.permute(0, 2, 3, 1).flatten(1)
-    low, high = states.amin(1, keepdim=True), states.amax(1, keepdim=True)
-    return (states - low) * (high - low + 1e-5).reciprocal()
+    """Maps [N, C, h, w] as states [N, h * w * C], rectified and then stretched to fill 0..1."""
+    return _Rescale.apply(maps.permute(0, 2, 3, 1).flatten(1))
+
+
+class _Rescale(torch.autograd.Function):
+    """`x = relu(x); (x - min) / (max - min + 1e-5)`, in fewer passes than autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        low, high = x.amin(1, keepdim=True).relu_(), x.amax(1, keepdim=True).relu_()
+        gain = (high - low).add_(1e-5).reciprocal_()
+        out = (x - low).relu_().mul_(gain)
+        ctx.save_for_backward(x, out, gain)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            raise RuntimeError("MPR's rescaling has no second derivative")
+        x, out, gain = ctx.saved_tensors
+        grad = grad * gain
+        to_high = -torch.linalg.vecdot(grad, out)[:, None]
+        to_low = -to_high - grad.sum(1, keepdim=True)
+        extremes = torch.stack([x.max(1).indices, x.min(1).indices], 1)
+        grad.scatter_add_(1, extremes, torch.cat([to_high, to_low], 1).to(grad.dtype))
+        return torch.ops.aten.threshold_backward(grad, x, 0)
 
 
 class Encoder(nn.Module):
@@ -55,8 +77,8 @@ class Encoder(nn.Module):
     def forward(self, stacks: Tensor) -> Tensor:
         if stacks.is_cpu and len(stacks) > _STACKS_AT_ONCE:
             return torch.cat([self(part) for part in stacks.split(_STACKS_AT_ONCE)])
-        for conv in self.convs:
-            stacks = F.dropout(conv(stacks).relu_(), self.dropout, self.training)
+        for index, conv in enumerate(self.convs):  # dropout commutes with ReLU, and `rescaled` has the last one
+            stacks = F.dropout(conv(stacks.relu_() if index else stacks), self.dropout, self.training)
         return rescaled(stacks)
 
 
@@ -76,7 +98,7 @@ class Transition(nn.Module):
         maps = states.view(-1, self.side, self.side, CHANNELS)
         planes = (actions.view(-1, 1, 1, 1) == torch.arange(self.actions, device=actions.device)).to(maps.dtype)
         inputs = torch.cat([maps, planes.expand(*maps.shape[:3], -1)], 3).permute(0, 3, 1, 2)
-        return rescaled(self.second(self.norm(self.first(inputs).relu_())).relu_())
+        return rescaled(self.second(self.norm(self.first(inputs).relu_())))
 
 
 class Noise(nn.Module):
