@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(pyrep LANGUAGES CXX)
 
 set(PYREP_CUDA "AUTO" CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")

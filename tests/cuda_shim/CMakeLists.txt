@@ -1,5 +1,5 @@
 # The binary again, with the .cu files compiled as C++ against the shim.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(pyrep_cuda_shim LANGUAGES CXX)
 
 set(PYREP_CSRC ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc CACHE PATH "The sources to build")
