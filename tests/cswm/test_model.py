@@ -140,6 +140,15 @@ def test_the_default_negative_is_the_papers():
     torch.testing.assert_close(loss, (near + (1 - far).relu()).mean())
 
 
+def test_shared_statistics_make_training_and_evaluation_agree():
+    """Next frames that are all brighter would otherwise be normalised to look the same as the current ones."""
+    model, frames = cswm.WorldModel(tiny(), Spaces(3, 20, 20)), torch.randint(100, (64, 20, 20, 3), dtype=torch.uint8)
+    batch = Batch(frames, None, frames + 150, None, torch.randperm(64))
+    with torch.no_grad():
+        training = [contrastive_loss(model, batch)["loss"] for _ in range(100)][-1]
+        torch.testing.assert_close(contrastive_loss(model.eval(), batch)["loss"], training, rtol=1e-4, atol=0)
+
+
 def test_encode_takes_any_image_form_and_rollout_repeats_step():
     model = cswm.WorldModel(tiny(env="shapes"), Spaces(3, 50, 50, 20)).eval()
     frames, actions = data.collect("shapes", 1, 3).frames, torch.randint(20, (4, 2))

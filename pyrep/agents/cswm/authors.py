@@ -54,7 +54,7 @@ def model_from(weights: Mapping[str, Tensor], actions: ActionMode | None = None,
     actions = "none" if action_size == 0 else actions or ("copied" if extractor == "medium" else "per-slot")
 
     sizes = {"extractor": extractor, "conv_width": conv_width, "slots": slots, "dim": dim, "width": width}
-    config = configure(**sizes, actions=actions, anchor="current", **settings)
+    config = configure(**sizes, actions=actions, anchor="current", shared_statistics=False, **settings)
     side *= REDUCTION[extractor]
     model = WorldModel(config, Spaces(channels, side, side, action_size * (slots if actions == "per-slot" else 1)))
     model.load_state_dict(state)

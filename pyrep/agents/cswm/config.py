@@ -68,6 +68,10 @@ class Config(RunConfig):
     sigma: Positive = 0.5
     """The energy is the squared distance over 2 sigma^2."""
 
+    shared_statistics: bool = False
+    """Normalise current and next frames as one batch. Apart, as in the authors' code, BatchNorm can tell them from
+    each other in training but not in evaluation, which wrecks a model if episodes start or end in a typical way."""
+
     steps: Count
     """Updates."""
     batch_size: Count = 1024
@@ -103,7 +107,7 @@ _PAPER: dict[str | None, dict[str, Any]] = {
     "balls": _VIDEO | {"episodes": 5000, "eval_episodes": 1000, "actions": "none", "steps": 4900},
     "pong": _VIDEO,
     "space_invaders": _VIDEO,
-    None: _VIDEO | {"slots": 5, "eval_episodes": 10_000},
+    None: _VIDEO | {"slots": 5, "eval_episodes": 10_000, "shared_statistics": True},
 }
 
 # Small batches make the one-negative hinge too noisy. "all" is its average, so it needs far fewer updates.
@@ -113,8 +117,8 @@ _QUICK: dict[str | None, dict[str, Any]] = {
     "shapes": _SMALL,
     "cubes": _PATCHES | {"steps": 5000},
     "balls": _PATCHES | {"steps": 10_000, "learning_rate": 2e-3},
-    "pong": _PATCHES | {"steps": 2000},
-    "space_invaders": _PATCHES | {"steps": 2000},
+    "pong": _PATCHES | {"steps": 2000, "shared_statistics": True},
+    "space_invaders": _PATCHES | {"steps": 2000, "shared_statistics": True},
     None: _PATCHES,
 }
 

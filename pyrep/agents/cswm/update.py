@@ -14,15 +14,18 @@ Losses = dict[str, Tensor]
 
 def contrastive_loss(model: WorldModel, batch: Batch) -> Losses:
     config = model.config
-    # Two calls, so that each has its own BatchNorm statistics, as in the authors' code.
-    z, z_next = model.encode(batch.frames), model.encode(batch.next_frames)
+    images = [frames for frames in (batch.frames, batch.next_frames, batch.negative_frames) if frames is not None]
+    if config.shared_statistics:
+        z, z_next, *others = model.encode(torch.cat(images)).chunk(len(images))
+    else:
+        z, z_next, *others = map(model.encode, images)
     predicted = model.advance(z, batch.actions)
     anchor = z if config.anchor == "current" else None
     if config.negatives == "all":
         loss, negatives = ops.batch_hinge_loss, z
     else:
         loss = ops.hinge_loss  # type: ignore[assignment]
-        negatives = z[batch.shuffle] if batch.negative_frames is None else model.encode(batch.negative_frames)
+        negatives = others[0] if others else z[batch.shuffle]
     return {"loss": loss(predicted, z_next, negatives, anchor=anchor, margin=config.margin, sigma=config.sigma)}
 
 
