@@ -17,6 +17,8 @@ from pyrep.doctor import describe
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Among millions of ReLUs a few flip with any rounding, so these are wider than the tests' limits.
 ERROR_LIMITS = {"fp32": 5e-3, "bf16": 0.15, "fp16": 0.15}
+# On the CPU torch sums some 16-bit gradients in 16 bits. The table shows how far off that leaves a baseline.
+SLOPPY_LIMIT = 0.9
 OPS = [module.name for module in pkgutil.iter_modules(workloads.__path__)]
 
 
@@ -72,7 +74,8 @@ def time_workload(op: str, shape: str, dtype: str, args: argparse.Namespace) -> 
     }
     errors = {name: contender.error and contender.error() for name, contender in contenders.items()}
     for name, error in errors.items():
-        if error is not None and not error <= ERROR_LIMITS[dtype]:
+        sloppy = dtype != "fp32" and not name.startswith("pyrep")
+        if error is not None and not error <= (SLOPPY_LIMIT if sloppy else ERROR_LIMITS[dtype]):
             raise SystemExit(f"{op} {shape} {dtype}: {name} is off by {error:.2g}, so nothing was timed")
 
     functions = {function: function for c in contenders.values() for function in (c.forward, c.step)}

@@ -45,12 +45,13 @@ def table(result: Result) -> str:
             max(timing.total_ms - timing.forward_ms, 0),
             timing.total_ms,
             timing.peak_mb,
+            "" if timing.error is None else f"{timing.error:.0e}",
             f"{result.floor_ms / timing.total_ms:.0%}",
             f"{result.speedup(name):.2f}x" + " SLOWER" * (name == result.best_baseline and result.speedup(name) < 1),
         ]
         for name, timing in result.timings.items()
     ]
-    headers = ["", "forward ms", "backward ms", "total ms", "peak MB", "of floor", "pyrep's gain"]
+    headers = ["", "forward ms", "backward ms", "total ms", "peak MB", "error", "of floor", "pyrep's gain"]
     return f"\n{result.title} (floor {result.floor_ms:.3g} ms)\n\n{tabulate(rows, headers, 'github', floatfmt='.4g')}\n"
 
 

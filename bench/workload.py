@@ -76,4 +76,5 @@ def update_contenders(
         return step
 
     updates = {"pyrep": ours, "eager": theirs(lambda function: function), "compiled": theirs(torch.compile)}
+    # One callable for both, so that it is timed once.
     return {name: Contender(update, update, None) for name, update in updates.items()}

@@ -6,6 +6,8 @@ moves on. All else is done, and in backward redone, on chunks that stay in cache
 """
 
 import math
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,11 +31,32 @@ def chunked_convs(frames: Tensor, convs: Any, norms: Any, slope: float) -> Tenso
         return _ChunkedConvs.apply(frames, convs, norms, slope, *tensors)
 
 
-def _new_activation(like: Tensor, batch: int) -> Tensor:
-    """Channels last, and from NumPy, which asks for huge pages."""
-    _, channels, height, width = like.shape
-    memory = torch.from_numpy(np.empty((batch, height, width, channels * like.element_size()), np.uint8))
-    return memory.view(like.dtype).permute(0, 3, 1, 2)
+class _Blocks:
+    """An extractor's whole-batch tensors, recycled between updates because fresh ones are slow to fault in."""
+
+    def __init__(self, batch: int) -> None:
+        self.batch = batch
+        self._free: defaultdict[int, list[Any]] = defaultdict(list)
+
+    def take(self, like: Tensor, *, channels_last: bool = True) -> Tensor:
+        size = self.batch * like[0].nbytes
+        free = self._free[size]
+        block = free.pop() if free else np.empty(size, np.uint8)
+        lease = block.view()
+        weakref.finalize(lease, free.append, block)  # once the last tensor over it is gone
+        values, (_, channels, height, width) = torch.from_numpy(lease).view(like.dtype), like.shape
+        if channels_last:
+            return values.view(-1, height, width, channels).permute(0, 3, 1, 2)
+        return values.view(-1, channels, height, width)
+
+
+_BLOCKS: weakref.WeakKeyDictionary[Any, _Blocks] = weakref.WeakKeyDictionary()
+
+
+def _blocks_for(convs: Any, batch: int) -> _Blocks:
+    if convs not in _BLOCKS or _BLOCKS[convs].batch != batch:
+        _BLOCKS[convs] = _Blocks(batch)
+    return _BLOCKS[convs]
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -73,6 +96,7 @@ class _ChunkedConvs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, frames: Tensor, convs: Any, norms: Any, slope: float, *tensors: Tensor) -> Tensor:
         ctx.convs, ctx.slope, ctx.norms = convs, slope, []
+        ctx.blocks = _blocks_for(convs, len(frames))
         outputs: list[Tensor] = []
         for i, conv in enumerate(convs):
             statistics = []
@@ -80,7 +104,7 @@ class _ChunkedConvs(torch.autograd.Function):
                 x = _layer_input(ctx, i, frames, outputs, chunk, tensors[0].dtype)
                 y = F.conv2d(x, tensors[2 * i], tensors[2 * i + 1], conv.stride, conv.padding)
                 if len(outputs) == i:
-                    outputs.append(_new_activation(y, len(frames)))
+                    outputs.append(ctx.blocks.take(y, channels_last=i < len(norms)))
                 outputs[i][chunk] = y
                 if i < len(norms):
                     statistics.append((len(y), *_moments(y, norms[i].weight)))
@@ -100,10 +124,10 @@ class _ChunkedConvs(torch.autograd.Function):
         conv_grads = [[torch.zeros_like(w, dtype=ctx.norms[0].scale.dtype), w.new_zeros(len(w))] for w in weights]
         conv_grads[-1][1] = grad.sum((0, 2, 3))
         norm_grads = [norm.scale.new_zeros(2, len(norm.scale)) for norm in ctx.norms]
-        grad, carried = grad.contiguous(memory_format=torch.channels_last), torch.empty(0)
+        carried = torch.empty(0)
         for i, conv in reversed(list(enumerate(ctx.convs))):
             for chunk in _chunks(frames, ctx.convs):
-                y_grad = grad[chunk]
+                y_grad = grad[chunk].contiguous(memory_format=torch.channels_last)
                 if i < len(outputs):
                     y_grad = ctx.norms[i].input_gradient(
                         norm_grads[i], outputs[i][:, 0].numel(), y_grad, outputs[i][chunk]
@@ -115,7 +139,7 @@ class _ChunkedConvs(torch.autograd.Function):
                 )
                 conv_grads[i][0] += weight_grad
                 if i > 0:  # every hidden layer has one shape, so this chunk of `carried` can be overwritten
-                    carried = carried if carried.numel() else _new_activation(x, len(frames))
+                    carried = carried if carried.numel() else ctx.blocks.take(x)
                     torch.ops.aten.leaky_relu_backward.grad_input(x_grad, x, ctx.slope, True, grad_input=carried[chunk])
                     norm_grads[i - 1] += ctx.norms[i - 1].parameter_gradients(carried[chunk], outputs[i - 1][chunk])
             grad = carried

@@ -46,7 +46,7 @@ class Extractor(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """[B, C, H, W], as uint8 or as floats in 0..1."""
         if self.training and images.is_cpu and images.dtype == torch.uint8:
-            return chunked_convs(images, self.convs, self.norms, self.slope).sigmoid()
+            return chunked_convs(images, self.convs, self.norms, self.slope).sigmoid_()
         dtype = next(self.parameters()).dtype
         x = self.convs[0](images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype))
         for norm, conv in zip(self.norms, self.convs[1:], strict=True):
