@@ -75,6 +75,5 @@ def check_suits(model: WorldModel, episodes: Episodes) -> None:
     if model.per_slot and model.slots > 1 and len(actions) >= 100 and actions.max() < model.action_size // model.slots:
         raise InputError(
             f"the model has per-slot actions, but no action here is above {actions.max()}, "
-            "so all would go to its first "
-            "slot. Was it meant to have --actions copied?"
+            "so all would go to its first slot. Was it meant to have --actions copied?"
         )

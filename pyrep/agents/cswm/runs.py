@@ -71,13 +71,13 @@ def evaluate(
     config = model.config
     if data is not None:
         config = replace(config, eval_data=Path(data), eval_episodes=2**31)
+    if config.eval_data is None and config.data is not None and not config.eval_episodes:
+        raise InputError("this run trained on all of its data, so give other episodes with --data")
     default = config.eval_episodes or configure(env=config.env).eval_episodes
     config = replace(config, eval_episodes=default if episodes is None else episodes)
     held_out = datasets.evaluation(config)
     if held_out is None or len(held_out) < 2:
         raise InputError("ranking needs at least two episodes")
-    if config.eval_data is None and config.data is not None and not model.config.eval_episodes:
-        raise InputError("this run trained on all of its data, so give other episodes with --data")
     datasets.check_suits(model, held_out)
     return folder.results(score(model, held_out), folder.timing_since(started), _protocol(config, held_out))
 
