@@ -4,7 +4,6 @@ import argparse
 import importlib
 import os
 import pkgutil
-import re
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,10 @@ OPS = [module.name for module in pkgutil.iter_modules(workloads.__path__)]
 def workload_module(op: str) -> Any:
     """Imported only when asked for, since each has its own dependencies."""
     return importlib.import_module(f"bench.workloads.{op}")
+
+
+def _form_of(shape: str) -> list[bool]:
+    return [size.isdecimal() for size in shape.split(",")]
 
 
 def parse() -> argparse.Namespace:
@@ -51,7 +54,7 @@ def parse() -> argparse.Namespace:
             parser.error(f"unknown op {op!r}: choose from {', '.join(OPS)}")
         module = workload_module(op)
         for shape in args.shape or ():
-            if shape not in module.SHAPES and re.sub(r"\d+", "0", shape) != re.sub(r"\d+", "0", module.SHAPES[0]):
+            if _form_of(shape) != _form_of(module.SHAPES[0]):
                 parser.error(f"--shape for {op} is {module.DIMENSIONS}, such as {module.SHAPES[0]}, not {shape}")
     return args
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.yardstick import plain_updates
 from pyrep import ops
 from pyrep.ops.samples import Sample, probe, relative_error, with_gradients
 
@@ -60,14 +59,14 @@ def _contender(function: Callable[..., Tensor], tensors: Sequence[Tensor], expec
 
 
 def update_contenders(
-    ours: Callable[[], object], yardstick: str, dtype: torch.dtype, device: str
+    ours: Callable[[], object], yardstick: Callable[..., Callable[[], None]], dtype: torch.dtype, device: str
 ) -> dict[str, Contender]:
     """Our whole update beside the yardstick's. They train different random models, so no values are compared."""
 
     def theirs(transform: Callable[..., Any]) -> Callable[[], None]:
         autocast = torch.autocast(torch.device(device).type, dtype, enabled=dtype != torch.float32)
         with torch.device(device):
-            update = plain_updates.UPDATES[yardstick](lambda function: autocast(transform(function)))
+            update = yardstick(lambda function: autocast(transform(function)))
 
         def step() -> None:
             with torch.device(device) if device != "cpu" else nullcontext():

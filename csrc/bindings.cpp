@@ -124,6 +124,18 @@ void count_closer(const Kernels& kernels, int64_t context, Object queries, Objec
                                   static_cast<int64_t*>(call.out("counts", counts, DType::i64, {all.query_count, 2}))});
 }
 
+// Runs backward if `x_grad` is given, and `out` is then the output's gradient.
+void rescale(const Kernels& kernels, int64_t context, Object x, Object out, Object extremes, Object x_grad,
+             double eps) {
+  const Call call(kernels, context, x);
+  require(call.lead.rank() > 0 && call.lead.shape(call.lead.rank() - 1) > 0, "x has empty rows");
+  const int64_t width = call.lead.shape(call.lead.rank() - 1), rows = call.lead.size() / width;
+  call.run(kernels.rescale,
+           {call.dtype, rows, width, eps, call.in("x", x, call.dtype, {rows, width}),
+            call.in("extremes", extremes, call.accumulator, {rows, 2}), call.out("out", out, call.dtype, {rows, width}),
+            call.optional_out("a gradient", x_grad, call.dtype, {rows, width})});
+}
+
 void stack_frames(const Kernels& kernels, int64_t context, Object gains, Object frames, Object indices, Object shifts,
                   Object out) {
   const Call call(kernels, context, gains);
@@ -167,20 +179,25 @@ Activation activation_at(int index) {
   return Activation(index);
 }
 
-LayerTensors layer_tensors(const Call& call, const Layer& layer, const Object* objects) {
-  return {call.optional_in("a layer's weight", objects[0], call.dtype, {layer.width, layer.inputs}),
-          call.optional_in("a layer's bias", objects[1], call.dtype, {layer.width}),
-          call.optional_in("a layer's ln_weight", objects[2], call.dtype, {layer.width}),
-          call.optional_in("a layer's ln_bias", objects[3], call.dtype, {layer.width})};
+LayerTensors layer_tensors(const Call& call, DType dtype, const Layer& layer, const Object* objects) {
+  return {call.optional_in("a layer's weight", objects[0], dtype, {layer.width, layer.inputs}),
+          call.optional_in("a layer's bias", objects[1], dtype, {layer.width}),
+          call.optional_in("a layer's ln_weight", objects[2], dtype, {layer.width}),
+          call.optional_in("a layer's ln_bias", objects[3], dtype, {layer.width})};
 }
 
-struct Workspace {
+// Weights may be float32 beside a 16-bit input.
+DType weight_dtype(const Call& call, Object weight) {
+  return TensorView(weight).dtype() == call.accumulator ? call.accumulator : call.dtype;
+}
+
+struct WorkspaceOwner {
   py::function allocate;
   py::object tensor;
 
   static void* take(void* owner, int64_t bytes) {
     const py::gil_scoped_acquire gil;
-    Workspace& self = *static_cast<Workspace*>(owner);
+    WorkspaceOwner& self = *static_cast<WorkspaceOwner*>(owner);
     self.tensor = self.allocate(bytes);
     const TensorView view(self.tensor.ptr());
     require(view.is_on(false, 0) && view.is_contiguous() && view.size() >= bytes, "the workspace is too small");
@@ -192,17 +209,19 @@ struct Workspace {
 // `tensors` is z, the mask, and four per layer. `grads` matches it in backward, and is empty in
 // forward. A negative eps means no LayerNorm.
 void edge_messages(const Kernels& kernels, int64_t context, const std::vector<Object>& tensors,
-                   const std::vector<Object>& grads, Object out, Objects<2> kept, const std::vector<int>& activations,
-                   const std::vector<double>& eps, int stages, bool pairs, bool mean, py::function allocate) {
+                   const std::vector<Object>& grads, Object out, const std::vector<Object>& kept,
+                   const std::vector<int>& activations, const std::vector<double>& eps, int stages, bool pairs,
+                   bool mean, py::function allocate) {
   const int layers = int(activations.size());
   require(stages >= 1 && (layers == stages || layers == stages + 1) && layers <= kMaxLayers &&
-              int(eps.size()) == layers && int(tensors.size()) == 2 + 4 * layers &&
+              int(eps.size()) == layers && int(kept.size()) == stages && int(tensors.size()) == 2 + 4 * layers &&
               (grads.empty() || grads.size() == tensors.size()),
           "the layers' lists do not agree");
   const Call call(kernels, context, tensors[0]);
-  Workspace workspace{std::move(allocate), {}};
+  WorkspaceOwner owner{std::move(allocate), {}};
   EdgeMessages op{};
   op.dtype = call.dtype;
+  op.weight_dtype = weight_dtype(call, tensors[2]);
   op.batch = call.lead.shape(0);
   op.slots = call.lead.shape(1);
   op.dim = call.lead.shape(2);
@@ -212,8 +231,7 @@ void edge_messages(const Kernels& kernels, int64_t context, const std::vector<Ob
   op.backward = !grads.empty();
   op.layer_count = layers;
   op.stage_count = stages;
-  op.allocate = Workspace::take;
-  op.owner = &workspace;
+  op.workspace = {WorkspaceOwner::take, &owner};
   const int64_t nodes = op.batch * op.slots;
   op.z = call.in("z", tensors[0], call.dtype, {nodes, op.dim});
   op.mask = static_cast<uint8_t*>(call.optional_in("mask", tensors[1], DType::byte, {nodes}));
@@ -227,15 +245,80 @@ void edge_messages(const Kernels& kernels, int64_t context, const std::vector<Ob
     layer.activation = activation_at(activations[l]);
     layer.normalised = eps[l] >= 0;
     layer.eps = eps[l];
-    layer.values = layer_tensors(call, layer, &tensors[2 + 4 * l]);
-    if (op.backward) layer.grads = layer_tensors(call, layer, &grads[2 + 4 * l]);
+    layer.values = layer_tensors(call, op.weight_dtype, layer, &tensors[2 + 4 * l]);
+    if (op.backward) layer.grads = layer_tensors(call, op.weight_dtype, layer, &grads[2 + 4 * l]);
   }
   op.out =
       op.backward ? call.in("grad", out, call.dtype, {nodes, width}) : call.out("out", out, call.dtype, {nodes, width});
   op.kept_nodes = call.optional_out("kept nodes", kept[0], call.dtype, {1 + pairs, nodes, op.layers[0].width});
-  op.kept_edges = call.optional_out("kept edges", kept[1], call.dtype,
-                                    {nodes, larger(0, op.slots - pairs), op.layers[stages - 1].width});
+  for (int l = 1; l < stages; ++l)
+    op.kept_edges[l] =
+        call.optional_out("kept edges", kept[l], call.dtype, {nodes, larger(0, op.slots - pairs), op.layers[l].width});
   call.run(kernels.edge_messages, op);
+}
+
+// The input, weight and bias; their gradients in backward; the output or its gradient; the allocator.
+using LayerObjects = std::tuple<Objects<3>, std::optional<Objects<3>>, Object, py::function>;
+
+struct SingleLayer {
+  const Call call;
+  const TensorView weight;
+  WorkspaceOwner owner;
+  const LayerObjects& objects;
+
+  SingleLayer(const Kernels& kernels, int64_t context, const LayerObjects& all)
+      : call(kernels, context, std::get<0>(all)[0]),
+        weight(std::get<0>(all)[1]),
+        owner{std::get<3>(all), {}},
+        objects(all) {
+    require(weight.size() > 0 && weight.rank() > 1, "weight is empty");
+  }
+
+  void fill(LayerCall& op, Call::Shape x_shape, Call::Shape out_shape) {
+    const auto& [tensors, grads, out, allocate] = objects;
+    op.dtype = call.dtype;
+    op.weight_dtype = weight_dtype(call, tensors[1]);
+    op.backward = grads.has_value();
+    op.workspace = {WorkspaceOwner::take, &owner};
+    op.layer.width = weight.shape(0);
+    op.layer.inputs = weight.size() / op.layer.width;
+    op.x = call.in("x", tensors[0], op.dtype, x_shape);
+    op.layer.values.weight = call.in("weight", tensors[1], op.weight_dtype, {weight.size()});
+    op.layer.values.bias = call.optional_in("bias", tensors[2], op.weight_dtype, {op.layer.width});
+    op.out = grads ? call.in("grad", out, op.dtype, out_shape) : call.out("out", out, op.dtype, out_shape);
+    if (!grads) return;
+    op.x_grad = call.optional_out("a gradient", (*grads)[0], op.dtype, x_shape);
+    op.layer.grads.weight = call.optional_out("a gradient", (*grads)[1], op.weight_dtype, {weight.size()});
+    op.layer.grads.bias = call.optional_out("a gradient", (*grads)[2], op.weight_dtype, {op.layer.width});
+  }
+};
+
+void wide_linear(const Kernels& kernels, int64_t context, const LayerObjects& objects) {
+  SingleLayer single(kernels, context, objects);
+  const int64_t width = single.weight.shape(0), inputs = single.weight.size() / width;
+  WideLinear op{};
+  op.rows = single.call.lead.size() / inputs;
+  single.fill(op, {op.rows, inputs}, {op.rows, width});
+  single.call.run(kernels.wide_linear, op);
+}
+
+void conv2d(const Kernels& kernels, int64_t context, const LayerObjects& objects, std::array<int, 2> stride,
+            std::array<int, 2> padding, bool relu, Object active) {
+  SingleLayer single(kernels, context, objects);
+  const TensorView &x = single.call.lead, &weight = single.weight;
+  require(weight.rank() == 4, "weight has the wrong shape");
+  const auto axis = [&](int i) -> ConvAxis {
+    const int64_t size = x.shape(i + 1), kernel = weight.shape(i + 1), slack = size + 2 * int64_t(padding[i]) - kernel;
+    require(stride[i] > 0 && padding[i] >= 0 && slack >= 0, "the kernel does not fit the image");
+    return {size, kernel, stride[i], padding[i], slack / stride[i] + 1};
+  };
+  Conv2d op{{}, x.shape(0), weight.shape(3), axis(0), axis(1), nullptr};
+  const Call::Shape out_shape = {op.batch, op.down.outputs, op.across.outputs, weight.shape(0)};
+  single.fill(op, {op.batch, op.down.size, op.across.size, op.channels}, out_shape);
+  op.layer.activation = relu ? Activation::relu : Activation::none;
+  op.active = static_cast<uint8_t*>(single.call.optional_out("the ReLU's mask", active, DType::byte, out_shape));
+  require(active != Py_None || !relu || !op.backward, "forward did not keep the ReLU's mask");
+  single.call.run(kernels.conv2d, op);
 }
 
 using EdgeRun =
@@ -325,6 +408,9 @@ PYBIND11_MODULE(_native, module) {
       .def("cosine_loss", cosine_loss)
       .def("batch_hinge_loss", batch_hinge_loss)
       .def("count_closer", count_closer)
+      .def("rescale", rescale)
+      .def("conv2d", conv2d)
+      .def("wide_linear", wide_linear)
       .def("stack_frames", stack_frames)
       .def("ema_update", ema_update)
       .def("edge_messages", edge_messages)

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "ops/batch_hinge_loss.h"
+#include "ops/conv2d.h"
 #include "ops/cosine_loss.h"
 #include "ops/count_closer.h"
 #include "ops/edge_messages.h"
 #include "ops/ema_update.h"
 #include "ops/hinge_loss.h"
+#include "ops/rescale.h"
 #include "ops/stack_frames.h"
+#include "ops/wide_linear.h"
 
 // X(entry point, argument struct)
 #define PYREP_SHARED_KERNELS(X)                \
@@ -18,11 +21,13 @@
   X(batch_hinge_loss_forward, BatchHingeLoss)  \
   X(batch_hinge_loss_backward, BatchHingeLoss) \
   X(count_closer, CountCloser)                 \
+  X(rescale, Rescale)                          \
   X(stack_frames, StackFrames)                 \
   X(ema_update, EmaUpdate)
 
 // The CPU runs a whole edge network in one call. CUDA runs the steps between matrix products.
-#define PYREP_CPU_KERNELS(X) PYREP_SHARED_KERNELS(X) X(edge_messages, EdgeMessages)
+#define PYREP_CPU_KERNELS(X) \
+  PYREP_SHARED_KERNELS(X) X(edge_messages, EdgeMessages) X(conv2d, Conv2d) X(wide_linear, WideLinear)
 #define PYREP_CUDA_ONLY_KERNELS(X)  \
   X(edge_stage_forward, EdgeStage)  \
   X(edge_stage_backward, EdgeStage) \

@@ -1,7 +1,6 @@
 """The `pyrep` command. Each command imports what it needs when it runs, so that --help is quick."""
 
 import argparse
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -11,18 +10,18 @@ from typing import Annotated, Any, Literal
 import tyro
 from tyro.conf import Positional
 
+from pyrep.agents import METHODS, package_of
 from pyrep.errors import DivergedError, InputError
-from pyrep.run.config import choose
-
-METHODS = ("cswm", "mpr")
-
-
-def _agent(method: str) -> Any:
-    return importlib.import_module(f"pyrep.agents.{method}")
+from pyrep.run.typed_files import read_toml, settings_in
 
 
 def _show(results: dict[str, Any]) -> None:
-    print(f"\n{_agent(results['method']).summarise(results['metrics'])}")
+    print(f"\n{package_of(results['method']).summarise(results['metrics'])}")
+
+
+def _show_run(results: dict[str, Any]) -> None:
+    _show(results)
+    print(f"\nThe run is in {results['run']}", *sorted(Path(results["run"]).glob("*.png")), sep="\n  ")
 
 
 def train(arguments: list[str]) -> None:
@@ -30,7 +29,7 @@ def train(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("pyrep train", description="For a method's settings: pyrep train METHOD --help")
     parser.add_argument("method", choices=METHODS)
     method = parser.parse_args(arguments[:1]).method
-    agent = _agent(method)
+    agent = package_of(method)
     # These flags decide the defaults of the others.
     early = argparse.ArgumentParser(
         f"pyrep train {method}", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
@@ -38,11 +37,25 @@ def train(arguments: list[str]) -> None:
     for flag, kind in (("--env", str), ("--preset", str), ("--objects", int)):
         if flag[2:] in agent.Config.__dataclass_fields__:
             early.add_argument(flag, type=kind)
-    defaults = agent.configure(**vars(early.parse_known_args(arguments[1:])[0]))
-    config = tyro.cli(agent.Config, default=defaults, args=arguments[1:], prog=early.prog)
-    results = agent.train(config)
-    _show(results)
-    print(f"\nThe run is in {results['run']}", *sorted(Path(results["run"]).glob("*.png")), sep="\n  ")
+    early.add_argument("--config", type=Path)
+    parsed, rest = early.parse_known_args(arguments[1:])
+    given = vars(parsed)
+    file = given.pop("config", None)
+    defaults = agent.configure(**(settings_in(read_toml(file), agent.Config, file) if file else {}) | given)
+    about = f"{inspect.getdoc(agent.Config)}\n\n--config FILE.toml reads any of these settings. Flags override it."
+    _show_run(agent.train(tyro.cli(agent.Config, default=defaults, args=rest, prog=early.prog, description=about)))
+
+
+def resume(run: Positional[Path], device: str | None = None) -> None:
+    """Finishes a run from its last good checkpoint.
+
+    Args:
+        run: The run's folder.
+        device: cpu, cuda, cuda:N, or auto. Default: what the run was given.
+    """
+    from pyrep.run.folder import RunFolder
+
+    _show_run(package_of(RunFolder(run).method).resume(run, device=device))
 
 
 def evaluate(
@@ -53,20 +66,20 @@ def evaluate(
     video: Path | None = None,
     json: bool = False,
 ) -> None:
-    """Scores a finished run.
+    """Scores a run, or its last checkpoint if it has not finished.
 
     Args:
         run: The run's folder.
         data: For C-SWM, a file of episodes to use in place of the run's own.
         episodes: How many episodes to use.
         device: cpu, cuda, cuda:N, or auto.
-        video: For MPR, a new .mp4 file to record one game in.
+        video: For MPR and CARE, a new .mp4 file to record one episode of each task in.
         json: Print the results as JSON.
     """
     from pyrep.run.folder import RunFolder, as_json
 
     method = RunFolder(run).method
-    score, extras = _agent(choose("method", method, METHODS)).evaluate, {"data": data, "video": video}
+    score, extras = package_of(method).evaluate, {"data": data, "video": video}
     given = {flag: value for flag, value in extras.items() if value is not None}
     for flag in given.keys() - inspect.signature(score).parameters:
         raise InputError(f"--{flag} does not apply to a run of {method}")
@@ -125,8 +138,8 @@ def import_checkpoint(
         out: The run's folder, which must be new or empty.
         actions: How it was trained. Default: copied for the medium extractor, and otherwise per-slot.
     """
-    run = _agent(method).import_checkpoint(checkpoint, out, actions=actions)
-    print(f"The run is in {run}, with actions {_agent(method).load(run).config.actions}")
+    run = package_of(method).import_checkpoint(checkpoint, out, actions=actions)
+    print(f"The run is in {run}, with actions {package_of(method).load(run).config.actions}")
 
 
 def doctor() -> None:
@@ -138,6 +151,7 @@ def doctor() -> None:
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
+    "resume": resume,
     "eval": evaluate,
     "collect": collect,
     "import": import_checkpoint,

@@ -27,7 +27,7 @@ def bench(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("op", [op for op in runner.OPS if op not in ("cswm_update", "mpr_update")])
+@pytest.mark.parametrize("op", [op for op in runner.OPS if op not in ("cswm_update", "mpr_update", "care_update")])
 def test_every_workload(op, bench):
     timings = bench(op, "--skip", "compiled")
     assert {"pyrep", "eager"} <= timings.keys()

@@ -1,8 +1,11 @@
 """A whole update at the paper's size, against the yardstick's, which does not even draw a batch."""
 
+from functools import partial
+
 import torch
 
 from bench.workload import Workload, update_contenders
+from bench.yardstick import plain_updates
 from pyrep import data
 from pyrep.agents import cswm
 from pyrep.agents.cswm import datasets, sampling, update
@@ -21,4 +24,4 @@ def set_up(world: str, *, dtype: torch.dtype, device: str) -> Workload:
     model = cswm.WorldModel(config, datasets.spaces_of(config, episodes, None)).to(device)
     learner = update.Learner(model, sampling.Sampler(episodes, config, torch.device(device)))
     flops = 2e6 * config.batch_size * (2 * _FIRST_CONV[world] + 3 * _THE_REST[world])
-    return Workload(update_contenders(learner.update, f"cswm-{world}", dtype, device), flops)
+    return Workload(update_contenders(learner.update, partial(plain_updates.cswm, world), dtype, device), flops)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from bench.workload import Workload, update_contenders
+from bench.yardstick import plain_updates
 from pyrep.agents import mpr
 from pyrep.agents.mpr.model import Spaces
 from pyrep.agents.mpr.update import Learner, new_replay
@@ -19,4 +20,4 @@ def set_up(entries: int, *, dtype: torch.dtype, device: str) -> Workload:
     for step in range(entries):
         replay.add(frames[step % 1000], step % 6, float(step % 50 == 0), step % 300 == 299)
     learner = Learner(mpr.Agent(config, Spaces(1, 6)).to(device), replay)
-    return Workload(update_contenders(learner.update, "mpr", dtype, device), flops=11e9)
+    return Workload(update_contenders(learner.update, plain_updates.mpr, dtype, device), flops=11e9)

@@ -5,12 +5,10 @@
 // A call has three phases: pack the weights, run the groups, and add up the parts' gradients.
 #include "cpu/graph.h"
 #include "cpu/linear.h"
+#include "cpu/phases.h"
 
 namespace pyrep::PYREP_ISA {
 namespace {
-
-// About 5 microseconds of multiply-adds.
-constexpr double kWorkPerThread = 500'000;
 
 template <class Acc, bool kPaired>
 class Part {
@@ -27,8 +25,8 @@ class Part {
     const Layer& first = op.layers[0];
     for (int side = 0; side < sides_; ++side) {
       const bool computed = !op.backward || !op.kept_nodes;
-      first_[side] = {first,  op.dtype, side * op.dim, op.dim, {computed, !!op.z_grad, !!first.grads.weight},
-                      shared, own};
+      first_[side] = {
+          first, op.weight_dtype, side * op.dim, op.dim, {computed, !!op.z_grad, !!first.grads.weight}, shared, own};
       products_[side] = {own, nodes, first.width};
       if (op.backward) product_grads_[side] = {own, nodes, first.width};
     }
@@ -39,9 +37,10 @@ class Part {
       stages_[l] = {layer, own};
       if (l < last_) activations_[l] = {own, kEdgeTile, layer.width};
       if (l == 0) continue;
-      const bool computed = !op.backward || l < last_ || (l == last_ && !op.kept_edges);
-      linears_[l] = {layer,  op.dtype, 0, layer.inputs, {computed, op.backward && l > lowest_, !!layer.grads.weight},
-                     shared, own};
+      const bool computed = !op.backward || (l <= last_ && !op.kept_edges[l]);
+      linears_[l] = {
+          layer, op.weight_dtype, 0, layer.inputs, {computed, op.backward && l > lowest_, !!layer.grads.weight}, shared,
+          own};
       if (l <= last_) edge_products_[l] = {own, kEdgeTile, layer.width};
     }
     z_ = {own, nodes, op.dim};
@@ -49,16 +48,12 @@ class Part {
     if (op.backward) sum_grads_ = {own, nodes, sums_.width};
     out_ = has_head_ ? Rows<Acc>(own, nodes, op.layers[last_ + 1].width) : op.backward ? sum_grads_ : sums_;
     if (op.z_grad && op.pairs) borrowed_grads_ = {own, 2 * op.slots, op.dim};
-    if (kPaired)
-      for (Arena* room : (Arena*[]){&scratch_.left, &scratch_.right}) {
-        *room = own;
-        Rows<Acc>(own, larger(nodes, kEdgeTile) + 1, widest / 2 + 2 * kLanes<Acc>);
-      }
+    scratch_ = {own, larger(nodes, kEdgeTile), widest, kPaired};
   }
 
   void prepare() {
     for_each_linear([&](auto& linear) { linear.prepare(parts_); });
-    for (int l = 0; l < op_.layer_count; ++l) stages_[l].prepare(op_.dtype);
+    for (int l = 0; l < op_.layer_count; ++l) stages_[l].prepare(op_.weight_dtype);
   }
 
   void forward() {
@@ -81,7 +76,7 @@ class Part {
   void write_gradients() {
     for_each_linear([&](auto& linear) { linear.write_weight_gradient(parts_); });
     if (parts_.index == 0)
-      for (int l = 0; l < op_.layer_count; ++l) stages_[l].write_gradients(op_.dtype, parts_);
+      for (int l = 0; l < op_.layer_count; ++l) stages_[l].write_gradients(op_.weight_dtype, parts_);
     if (borrowed_grads_.data) collect_borrowed_gradients();
   }
 
@@ -155,13 +150,13 @@ class Part {
       rows.out = activations_[l - 1];
       stages_[l - 1].forward(rows, count);
       const Rows<Acc>& products = edge_products_[l];
-      const bool kept = l == last_ && op_.kept_edges;
+      const void* kept = op_.kept_edges[l];
       if (!(kept && op_.backward))
         linears_[l].forward(activations_[l - 1], count, Panels<Acc>::repeating(stages_[l].bias()), products, scratch_);
       for (int edge = 0; kept && edge < count; ++edge) {
         const int64_t offset = graph_.edges[edge] * products.width;
-        if (op_.backward) tensor(op_.kept_edges).read(offset, products.width, products[edge]);
-        else tensor(op_.kept_edges).write(offset, products.width, products[edge]);
+        if (op_.backward) tensor(kept).read(offset, products.width, products[edge]);
+        else tensor(kept).write(offset, products.width, products[edge]);
       }
     }
   }
@@ -273,7 +268,7 @@ class Part {
   Graph graph_;
   Linear<Acc, kPaired> first_[2], linears_[kMaxLayers];
   Stage<Acc> stages_[kMaxLayers];
-  PairScratch<Acc> scratch_{};
+  PairScratch<Acc> scratch_;
   Rows<Acc> z_, products_[2], product_grads_[2], sums_, sum_grads_, out_, borrowed_grads_;  // per node
   Rows<Acc> edge_products_[kMaxLayers], activations_[kMaxLayers];                           // per edge
 };
@@ -289,36 +284,19 @@ double multiply_adds(const EdgeMessages& op) {
   return per_node * op.batch * op.slots;
 }
 
-template <class Acc, bool kPaired>
-void run(const EdgeMessages& op, const Launch& launch) {
-  // Each part packs and sums whole weights, which a handful of edges would not repay.
-  const int64_t nodes = op.batch * op.slots, edges = nodes * (op.slots - op.pairs);
-  const int count = part_count(launch, smaller(nodes, edges / kTileRows), multiply_adds(op), kWorkPerThread);
-  Arena shared_size{0}, own_size{0};
-  Part<Acc, kPaired>(op, {}, shared_size, own_size);
-  const int64_t bytes = own_size.next;
-  const void* workspace = op.allocate(op.owner, shared_size.next + count * bytes + kCacheLine);
-  const uintptr_t base = round_up(reinterpret_cast<uintptr_t>(workspace), kCacheLine);
-
-  const auto phase = [&](void (Part<Acc, kPaired>::*step)()) {
-    for_each_part(count, [&](int index) {
-      Arena shared{base}, own{base + shared_size.next + index * bytes};
-      (Part<Acc, kPaired>(op, {index, count, bytes}, shared, own).*step)();
-    });
-  };
-  phase(&Part<Acc, kPaired>::prepare);
-  phase(op.backward ? &Part<Acc, kPaired>::backward : &Part<Acc, kPaired>::forward);
-  if (op.backward) phase(&Part<Acc, kPaired>::write_gradients);
-}
-
 }  // namespace
 
 void edge_messages(const EdgeMessages& op, const Launch& launch) {
-  if (op.dtype == DType::f64) return run<double, false>(op, launch);
-#if defined(__AVX512BF16__)
-  if (op.dtype == DType::bf16) return run<float, true>(op, launch);
-#endif
-  run<float, false>(op, launch);
+  // Each part packs and sums whole weights, which a handful of edges would not repay.
+  const int64_t nodes = op.batch * op.slots, edges = nodes * (op.slots - op.pairs);
+  const int count = part_count(launch, smaller(nodes, edges / kTileRows), multiply_adds(op), kWorkPerThread);
+  with_arithmetic(op.dtype, [&]<class Acc, bool kPaired>() {
+    using P = Part<Acc, kPaired>;
+    const Phases<P, EdgeMessages> phases(op, count);
+    phases.run(&P::prepare);
+    phases.run(op.backward ? &P::backward : &P::forward);
+    if (op.backward) phases.run(&P::write_gradients);
+  });
 }
 
 }  // namespace pyrep::PYREP_ISA

@@ -10,7 +10,16 @@ namespace pyrep::PYREP_ISA {
 // Room for the factors of one product, rounded to bfloat16 pairs.
 template <class Acc>
 struct PairScratch {
-  Arena left, right;
+  Arena left{}, right{};
+
+  PairScratch() = default;
+  PairScratch(Arena& own, int64_t rows, int64_t widest, bool used) {
+    if (used)
+      for (Arena* room : (Arena*[]){&left, &right}) {
+        *room = own;
+        Rows<Acc>(own, rows + 1, widest / 2 + 2 * kLanes<Acc>);
+      }
+  }
 };
 
 template <class Acc, bool kPaired>
@@ -39,6 +48,9 @@ class Linear {
     for (int64_t band = part_start(bands, parts.index, parts.count); band < end; ++band) {
       const int64_t first = band * kLanes<Acc>, count = smaller(kLanes<Acc>, width_ - first);
       for (int64_t r = 0; r < kLanes<Acc>; ++r) {
+        // A block of columns is a stride that the hardware does not foresee.
+        if (first + r + kLanes<Acc> < width_)
+          weight.prefetch((first + r + kLanes<Acc>)*layer_->inputs + first_column_, inputs_);
         if (r < count) weight.read((first + r) * layer_->inputs + first_column_, inputs_, staging_[r]);
         else staging_.fill(r, 0);
       }
@@ -53,10 +65,13 @@ class Linear {
     multiply<kPaired, Acc>({count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
   }
 
-  // x_grad = start + y_grad W
+  const Panels<Acc>& transposed() const { return transposed_; }
+
+  // x_grad = start + y_grad W, in all columns, or at least in those from `first` to `end`
   void input_gradient(const Rows<Acc>& y_grad, int64_t count, Panels<Acc> start, const Rows<Acc>& x_grad,
-                      PairScratch<Acc> scratch) const {
-    multiply<kPaired, Acc>({count, inputs_, words(width_), along(y_grad, count, scratch.left), weight_, start, x_grad});
+                      PairScratch<Acc> scratch, int64_t first = 0, int64_t end = -1) const {
+    const Strided<Acc> left = along(y_grad, count, scratch.left);
+    multiply<kPaired, Acc>({count, end < 0 ? inputs_ : end, words(width_), left, weight_, start, x_grad}, first);
   }
 
   // weight_grad += y_grad^T x

@@ -38,11 +38,18 @@ struct Panels {
   }
 };
 
+// Where one term of the sum lies in each factor.
+struct Step {
+  int64_t a, b;
+};
+
 // The left factor is read one value at a time, so it may be transposed for free.
 template <class Acc>
 struct Strided {
   const Acc* data;
   int64_t row_step, depth_step;
+  const int64_t* row_offsets = nullptr;  // if given, in place of `row_step`
+  const Step* steps = nullptr;           // with kListed, in place of both factors' steps along the sum
 };
 
 template <class Acc>
@@ -60,43 +67,47 @@ PYREP_INLINE V multiply_add(V sum, V a, V b) {
   return sum + a * b;
 }
 
-template <bool kPaired, int kVectors, class Acc>
-__attribute__((noinline)) static void multiply_panel(const Product<Acc>& p, int64_t column) {
+template <bool kPaired, bool kListed, int kRows, int kVectors, class Acc>
+__attribute__((noinline)) static void multiply_tiles(const Product<Acc>& p, int64_t column, int64_t first,
+                                                     int64_t rows) {
   const int64_t depth = p.depth, a_step = p.a.depth_step, b_step = p.b.row_step;
   const Acc* const panel = p.b.at(0, column);
   const Acc* const start = p.start.data ? p.start.at(0, column) : nullptr;
+  const Step* const steps = p.a.steps;
   Acc* const c = p.c.at(0, column);
-  const int64_t rows = p.rows, start_step = p.start.row_step, c_step = p.c.row_step;
+  const int64_t start_step = p.start.row_step, c_step = p.c.row_step;
   // The next panel comes from far away, so each tile fetches its share ahead of time.
   const bool streamed = p.b.panel_step > kPanelWidth<Acc>;
-  const int64_t ahead_step = streamed ? ceil_div(b_step, ceil_div(rows, kTileRows)) * sizeof(Acc) : 0;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(panel) + streamed * p.b.panel_step * sizeof(Acc);
+  const int64_t ahead_step = streamed ? ceil_div(b_step, ceil_div(p.rows, kTileRows)) * sizeof(Acc) : 0;
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(panel) + streamed * p.b.panel_step * sizeof(Acc) +
+                    first / kTileRows * depth * ahead_step;
 
-  for (int64_t row = 0; row < rows; row += kTileRows) {
-    const Acc* a[kTileRows];
+  for (int64_t row = first; row < rows; row += kRows) {
+    const Acc* a[kRows];
 #pragma GCC unroll 6
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       const int64_t within = smaller(row + r, rows - 1);
-      a[r] = p.a.data + within * p.a.row_step;
+      a[r] = p.a.data + (kListed && p.a.row_offsets ? p.a.row_offsets[within] : within * p.a.row_step);
       for (int v = 0; v < kVectors; ++v) __builtin_prefetch(c + within * c_step + v * kLanes<Acc>, 1);
     }
-    Vec<Acc> sums[kTileRows][kVectors] = {};
+    Vec<Acc> sums[kRows][kVectors] = {};
     const Acc* b = panel;
 #pragma GCC unroll 2
     for (int64_t k = 0, at = 0; k < depth; ++k, at += a_step, b += b_step, ahead += ahead_step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      if constexpr (kListed) at = steps[k].a, b = panel + steps[k].b;
+      else __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       Vec<Acc> right[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * kLanes<Acc>);
 #pragma GCC unroll 6
-      for (int r = 0; r < kTileRows; ++r) {
+      for (int r = 0; r < kRows; ++r) {
         const Vec<Acc> left = splat(a[r][at]);
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPaired>(sums[r][v], left, right[v]);
       }
     }
 #pragma GCC unroll 6
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       if (row + r >= rows) break;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
@@ -107,16 +118,27 @@ __attribute__((noinline)) static void multiply_panel(const Product<Acc>& p, int6
   }
 }
 
-template <bool kPaired, class Acc>
-static void multiply(const Product<Acc>& p) {
+// Tiles of four rows take what tiles of six would leave over, as of 32 or 64 rows.
+template <bool kPaired, bool kListed, int kVectors, class Acc>
+PYREP_INLINE void multiply_panel(const Product<Acc>& p, int64_t column) {
+  const int64_t rest = p.rows % kTileRows;
+  const int64_t tall = rest == 0 || rest == 5 ? p.rows : larger(0, p.rows - rest - (rest <= 2) * kTileRows);
+  if (tall) multiply_tiles<kPaired, kListed, kTileRows, kVectors>(p, column, 0, tall);
+  if (tall < p.rows) multiply_tiles<kPaired, kListed, 4, kVectors>(p, column, tall, p.rows);
+}
+
+// Columns before the panel that holds `first_column` are left alone.
+template <bool kPaired, class Acc, bool kListed = false>
+static void multiply(const Product<Acc>& p, int64_t first_column = 0) {
   if (p.rows == 0) return;
-  for (int64_t column = 0; column < p.columns; column += kPanelWidth<Acc>) {
+  for (int64_t column = first_column / kPanelWidth<Acc> * kPanelWidth<Acc>; column < p.columns;
+       column += kPanelWidth<Acc>) {
     const int64_t vectors = ceil_div(p.columns - column, kLanes<Acc>);
-    if (vectors >= kTileVectors) multiply_panel<kPaired, kTileVectors>(p, column);
-    else if (vectors == 1) multiply_panel<kPaired, 1>(p, column);
+    if (vectors >= kTileVectors) multiply_panel<kPaired, kListed, kTileVectors>(p, column);
+    else if (vectors == 1) multiply_panel<kPaired, kListed, 1>(p, column);
     else if constexpr (kTileVectors > 2) {
-      if (vectors == 2) multiply_panel<kPaired, 2>(p, column);
-      else multiply_panel<kPaired, 3>(p, column);
+      if (vectors == 2) multiply_panel<kPaired, kListed, 2>(p, column);
+      else multiply_panel<kPaired, kListed, 3>(p, column);
     }
   }
 }

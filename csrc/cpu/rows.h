@@ -99,6 +99,12 @@ struct Tensor {
     });
   }
 
+  void prefetch(int64_t offset, int64_t size) const {
+    const int64_t bytes = size_of(dtype);
+    for (int64_t at = offset * bytes; at < (offset + size) * bytes; at += kCacheLine)
+      __builtin_prefetch(static_cast<char*>(data) + at, 0, 2);
+  }
+
   void write(int64_t offset, int64_t size, const Acc* from) const {
     with_pointer(offset, [&](auto* to) PYREP_ALWAYS {
       for_each_vector<Acc>(0, size, [&](int64_t i, auto lanes) PYREP_ALWAYS { store(to + i, load(from + i), lanes); });

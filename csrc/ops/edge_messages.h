@@ -7,40 +7,26 @@
 // Without `pairs` each node has one edge, from itself, which makes this a fused MLP over rows.
 #pragma once
 
-#include "ops/activation.h"
+#include "ops/layer.h"
 
 namespace pyrep {
 
 constexpr int kMaxLayers = 8;
 
-// Any of them but the weight may be null.
-struct LayerTensors {
-  void *weight, *bias, *scale, *shift;
-};
-
-struct Layer {
-  int64_t inputs, width;
-  Activation activation;
-  bool normalised;
-  double eps;
-  LayerTensors values, grads;  // grads: null where not wanted
-};
-
 // The whole network, for the CPU.
 struct EdgeMessages {
-  DType dtype;
+  DType dtype, weight_dtype;
   int64_t batch, slots, dim;
   bool pairs, mean, backward;
   int layer_count, stage_count;
   Layer layers[kMaxLayers];
   const void* z;
-  const uint8_t* mask;  // [batch, slots] or null
-  void* kept_nodes;     // [1 + pairs, nodes, width] the first products; null: recompute
-  void* kept_edges;     // [edges, width] the last stage's product; null: recompute
-  void* out;            // in backward, its gradient
+  const uint8_t* mask;           // [batch, slots] or null
+  void* kept_nodes;              // [1 + pairs, nodes, width] the first products; null: recompute
+  void* kept_edges[kMaxLayers];  // [edges, width] each later stage's product; null: recompute
+  void* out;                     // in backward, its gradient
   void* z_grad;
-  void* (*allocate)(void* owner, int64_t bytes);  // workspace that lives until the call returns
-  void* owner;
+  Workspace workspace;
 };
 
 // One stage, over the edges into a run of receivers, for CUDA.

@@ -6,6 +6,7 @@ running sum is exact, and an entry of priority zero can never be drawn.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,19 @@ class Windows(NamedTuple):
 class FrameReplay:
     """An entry is a frame, the action taken there, and the reward and ending that followed."""
 
+    checkpointed = (
+        "count",
+        "_age",
+        "filled_frames",
+        "actions",
+        "ages",
+        "priorities",
+        "rewards",
+        "last",
+        "terminal",
+        "_drawable",
+    )
+
     def __init__(
         self,
         capacity: int,
@@ -57,7 +71,11 @@ class FrameReplay:
         self.rewards = torch.zeros(self.capacity, device=device)
         self.last, self.terminal = torch.zeros(2, self.capacity, dtype=torch.bool, device=device)
         self.count = self._age = 0
-        self._drawable = [False] * self.capacity
+        self._drawable = np.zeros(self.capacity, bool)
+
+    @property
+    def filled_frames(self) -> Tensor:
+        return self.frames[: self.count]
 
     @property
     def ready(self) -> bool:
@@ -82,7 +100,7 @@ class FrameReplay:
         self.count += 1
         if self.ready:
             complete = (at - self.reach) % self.capacity
-            self.priorities[complete] = _UNIT * self._drawable[complete]
+            self.priorities[complete] = _UNIT * int(self._drawable[complete])
 
     def sample(self, size: int) -> Windows:
         """Independent draws, with replacement."""

@@ -1,21 +1,14 @@
 """The Atari emulator, which is an extra."""
 
-import importlib
 import re
 from typing import Any
 
 from pyrep.errors import InputError
-
-
-def atari_extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"this needs {module}: run `pip install '.[atari]'` in pyrep's folder") from error
+from pyrep.extras import from_extra
 
 
 def games() -> list[str]:
-    return sorted(atari_extra("ale_py").roms.get_all_rom_ids())
+    return sorted(from_extra("atari", "ale_py").roms.get_all_rom_ids())
 
 
 def find_game(name: str) -> str | None:
@@ -26,7 +19,7 @@ def find_game(name: str) -> str | None:
 
 def emulator_for(game: str, frame_skip: int = 1) -> Any:
     """Without sticky actions, so that it is deterministic."""
-    ale = atari_extra("ale_py")
+    ale = from_extra("atari", "ale_py")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     rom = str(ale.roms.get_rom_path(game))
     if ale.ALEInterface.isSupportedROM(rom) is None:  # loading it would end the process

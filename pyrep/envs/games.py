@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 import numpy as np
 
-from pyrep.envs.ale import atari_extra, emulator_for, find_game, games
+from pyrep.envs.ale import emulator_for, find_game, games
 from pyrep.envs.external import FrameReader, make_with_images
 from pyrep.errors import InputError
+from pyrep.extras import from_extra
 from pyrep.pixels import Array
 
 
@@ -33,11 +34,21 @@ class Game(Protocol):
 class AtariGame:
     """The protocol of SPR's experiments. docs/mpr.md states it in full."""
 
+    checkpointed = ("random", "lives", "steps", "machine")
+
     def __init__(self, game: str, seed: Any, *, side: int, max_steps: int, training: bool) -> None:
-        self.emulator, self._cv2 = emulator_for(game), atari_extra("cv2")
+        self.emulator, self._cv2 = emulator_for(game), from_extra("atari", "cv2")
         self.buttons = self.emulator.getMinimalActionSet()
         self.actions, self.side, self.max_steps, self.training = len(self.buttons), side, max_steps, training
         self.random = np.random.default_rng(seed)
+
+    @property
+    def machine(self) -> Array:
+        return np.frombuffer(self.emulator.cloneState(include_rng=True).serialize(), np.uint8)
+
+    @machine.setter
+    def machine(self, state: Array) -> None:
+        self.emulator.restoreState(from_extra("atari", "ale_py").ALEState(state.tobytes()))
 
     def reset(self) -> Array:
         while True:
@@ -74,6 +85,10 @@ class AtariGame:
 
 
 class GymGame:
+    """Gymnasium cannot save an environment, so a resumed run plays its last episode again from that episode's seed."""
+
+    checkpointed = ("random", "episode_seed", "taken")
+
     def __init__(self, env: gymnasium.Env[Any, Any], seed: Any, *, side: int, max_steps: int) -> None:
         if not isinstance(env.action_space, gymnasium.spaces.Discrete):
             raise InputError(f"the agent needs discrete actions, not {env.action_space}")
@@ -82,14 +97,31 @@ class GymGame:
         self.random = np.random.default_rng(seed)
 
     def reset(self) -> Array:
-        self.steps, self.frame = 0, self.read(self.env.reset(seed=int(self.random.integers(2**31)))[0])
+        self.episode_seed = int(self.random.integers(2**31))
+        return self._restart()
+
+    def _restart(self) -> Array:
+        self.taken: list[int] = []
+        self.frame = self.read(self.env.reset(seed=self.episode_seed)[0])
         return self.frame
+
+    def restored(self) -> None:
+        taken = self.taken
+        self._restart()
+        for action in taken:
+            if self.step(action).over:  # only if the seed does not decide everything
+                self._restart()
+                break
 
     def step(self, action: int) -> Step:
         observation, reward, terminated, truncated, _ = self.env.step(self.first_action + action)
-        self.steps, self.frame = self.steps + 1, self.read(observation)
+        self.taken.append(action)
+        self.frame = self.read(observation)
         return Step(
-            self.frame, float(reward), bool(terminated), bool(terminated or truncated or self.steps >= self.max_steps)
+            self.frame,
+            float(reward),
+            bool(terminated),
+            bool(terminated or truncated or len(self.taken) >= self.max_steps),
         )
 
     def screen(self) -> Array:

@@ -1,6 +1,8 @@
 """Modules over the fused ops."""
 
+from pyrep.nn.context import AttentionMixture, ContextEncoder, Mixed
 from pyrep.nn.ema import EMA
+from pyrep.nn.ensemble import MLPEnsemble
 from pyrep.nn.losses import BatchHingeLoss, CosineLoss, HingeLoss
 from pyrep.nn.messages import AllPairsMessages
 from pyrep.nn.prediction import MomentumPrediction, Prediction
@@ -11,10 +13,14 @@ from pyrep.nn.swa import ema_multi_avg_fn
 __all__ = [
     "EMA",
     "AllPairsMessages",
+    "AttentionMixture",
     "BatchHingeLoss",
+    "ContextEncoder",
     "CosineLoss",
     "FusedMLP",
     "HingeLoss",
+    "MLPEnsemble",
+    "Mixed",
     "MomentumPrediction",
     "Prediction",
     "cosine_decay",

@@ -1,6 +1,7 @@
 """The auxiliary loss of MPR and SPR (Schwarzer et al., 2020), for any encoder and transition model."""
 
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -80,20 +81,29 @@ class MomentumPrediction(nn.Module):
             )
         if ended is not None and ended.shape != actions.shape[:2]:
             raise ValueError(f"ended must have shape {list(actions.shape[:2])}, not {list(ended.shape)}")
-        rollout = [states]
-        for action in actions:
-            rollout.append(self.transition(rollout[-1], action))
-        guesses = self.predictor(self.online[1](torch.cat(rollout[-steps:])))
+        projected = self.online[1](torch.cat(self.rollout(states, actions)))
+        targets = self.targets(futures.flatten(0, 1))
+        return self.compare(projected, targets.unflatten(0, (steps, batch)), ended=ended, weight=weight)
+
+    def rollout(self, states: Tensor, actions: Tensor) -> list[Tensor]:
+        """The states after each of K actions, or with K = 0 the states themselves."""
+        return list(accumulate(actions, self.transition, initial=states))[-max(1, len(actions)) :]
+
+    def targets(self, observations: Any) -> Tensor:
         with torch.set_grad_enabled(self.momentum is None and torch.is_grad_enabled()):
-            targets = (self.momentum or self.online)(futures.flatten(0, 1))
+            return (self.momentum or self.online)(observations)
+
+    def compare(
+        self, projected: Tensor, targets: Tensor, *, ended: Tensor | None = None, weight: Tensor | None = None
+    ) -> Prediction:
+        """The loss between the rollout's projections [K * B, D] and the targets [K, B, D]."""
         if ended is not None and len(ended):
             present = ended.cumsum(0) == 0
             weight = present if weight is None else present * weight
-        loss = ops.cosine_loss(
-            guesses.view(steps, batch, -1), targets.view(steps, batch, -1), weight=weight, eps=self.eps
-        )
-        units = F.normalize(targets.detach().float().flatten(1))
-        return Prediction(steps * loss, (units - units.mean(0)).norm() / len(units) ** 0.5)
+        targets = targets.flatten(2)
+        loss = ops.cosine_loss(self.predictor(projected).view_as(targets), targets, weight=weight, eps=self.eps)
+        units = F.normalize(targets.detach().float().flatten(0, 1))
+        return Prediction(len(targets) * loss, (units - units.mean(0)).norm() / len(units) ** 0.5)
 
     def update_targets(self) -> None:
         """Call after each optimiser step."""

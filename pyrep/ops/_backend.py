@@ -29,6 +29,11 @@ def has_kernel(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu or tensor.is_meta
 
 
+def has_layer_kernels(tensor: torch.Tensor) -> bool:
+    """Whether a single convolution or linear layer is native. On a GPU it is cuDNN's or cuBLAS's."""
+    return tensor.is_cpu
+
+
 def kernels_for(tensor: torch.Tensor) -> tuple[Any, int]:
     """The kernels for a tensor's device, and their first argument: a thread count or a stream."""
     if not tensor.is_cuda:

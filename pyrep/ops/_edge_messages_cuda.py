@@ -29,8 +29,7 @@ class ChunkedNetwork:
     stages: int
     pairs: bool
     mean: bool
-    kept_nodes: Tensor | None
-    kept_edges: Tensor | None
+    kept: Sequence[Tensor | None]
 
     def __post_init__(self) -> None:
         batch, self.slots, dim = self.z.shape
@@ -71,7 +70,7 @@ class ChunkedNetwork:
         if lowest > self.last and head_weight_grad is None:
             return
 
-        products = self._project_nodes() if self.kept_nodes is None else self.kept_nodes
+        products = self._project_nodes() if self.kept[0] is None else self.kept[0]
         sums = None if head_weight_grad is None else self._new(self.nodes, self.last)
         sum_grads = grad if self.head is None or lowest > self.last else grad @ self.head.weight
         sum_grads = sum_grads / self.count if self.mean else sum_grads
@@ -122,7 +121,7 @@ class ChunkedNetwork:
         return self.nodes, self.slots, self.pairs, run.start, len(run), self.mask
 
     def _project_nodes(self) -> Tensor:
-        products = self.kept_nodes
+        products = self.kept[0]
         if products is None:
             products = self._new(len(self.halves) * self.nodes, 0).unflatten(0, (-1, self.nodes))
         for side, weight in enumerate(self.halves):
@@ -135,7 +134,7 @@ class ChunkedNetwork:
         for index in range(1, self.stages):
             activations.append(self._new(edges, index - 1))
             self._stage(run, index - 1, inputs[-1], activations[-1])
-            kept = self.kept_edges if index == self.last else None
+            kept = self.kept[index]
             inputs.append(self._new(edges, index) if kept is None else kept.narrow(0, run.start * self.senders, edges))
             if kept is None or not reuse:
                 _linear_into(inputs[-1], activations[-1], *self.layers[index][:2])

@@ -61,6 +61,11 @@ def _wants_grad(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
+def will_backward(tensors: Tensors) -> bool:
+    """`_wants_grad`, in a form that Dynamo can trace."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def _needs_reference(tensors: Tensors) -> bool:
     return (
         forward_ad._current_level >= 0

@@ -29,6 +29,17 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if eligible else value
 
 
+def autocast_input(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A network's input under autocast, and a tensor of the dtype and device that its weights should then have.
+
+    On the CPU they stay in float32, since the kernels round them as they pack them.
+    """
+    dtype = autocast_dtype(x)
+    if dtype is None or x.dtype == torch.float64:
+        return x, x
+    return x.to(dtype), x.new_empty(0, dtype=torch.float32 if x.is_cpu else dtype)
+
+
 def autocast_loss_inputs(*values: Any) -> tuple[Any, ...]:
     """Under autocast, mixed dtypes meet in float32. Equal ones stay, since kernels sum in float32 anyway."""
     if autocast_dtype(values[0]) is None:

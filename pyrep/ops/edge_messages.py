@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pyrep.ops._checks import check_choice, check_exact, check_float
 from pyrep.ops._edge_messages_cuda import ChunkedNetwork
-from pyrep.ops._op import Op
-from pyrep.ops._precision import autocast_dtype, cast
+from pyrep.ops._op import Op, will_backward
+from pyrep.ops._precision import autocast_input
+from pyrep.ops._wide_linear import wide_linear
 from pyrep.ops._workspace import workspace
 from pyrep.ops.layers import ACTIVATIONS, Layer, apply_layers, autocast_layers, check_layers
 
@@ -60,13 +61,12 @@ def edge_network(
 
 def mlp(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     """The layers applied to each row of [..., D], a cache-sized tile of rows at a time."""
-    x, layers = _autocast(x, layers)
     check_float("x", x)
     if x.dim() == 0:
         raise ValueError("x must have shape [..., D], not []")
-    check_layers(layers, x.shape[-1], "x", x, {})
+    x, layers = _checked("x", x, layers, x.shape[-1], {})
     if _has_empty_layer(layers) or _is_weight_bound(x, layers):
-        return apply_layers(x, layers)
+        return apply_layers(x, layers, wide_linear)
     out = _run(x.reshape(-1, 1, x.shape[-1]), layers, None, pairs=False, mean=False)
     return out.view(*x.shape[:-1], out.shape[-1])
 
@@ -114,9 +114,14 @@ def _classic_layers(*values: Any) -> list[Layer]:
     return [Layer(w1, b1, activation="relu"), Layer(w2, b2, ln_weight, ln_bias, eps, "relu"), Layer(w3, b3)]
 
 
-def _autocast(x: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, Sequence[Layer]]:
-    dtype = autocast_dtype(x)
-    return (x, layers) if dtype is None else (cast(x, dtype), autocast_layers(layers, dtype))
+def _checked(
+    name: str, x: Tensor, layers: Sequence[Layer], inputs: int, names: dict[str, str]
+) -> tuple[Tensor, Sequence[Layer]]:
+    x, like = autocast_input(x)
+    if like is not x:
+        layers = autocast_layers(layers, like.dtype)
+    check_layers(layers, inputs, name, like, names)
+    return x, layers
 
 
 def _has_empty_layer(layers: Sequence[Layer]) -> bool:
@@ -124,18 +129,18 @@ def _has_empty_layer(layers: Sequence[Layer]) -> bool:
 
 
 def _is_weight_bound(x: Tensor, layers: Sequence[Layer]) -> bool:
-    """With a few rows and large weights, all the time goes to reading the weights, and packing them only adds to it."""
+    """Whether the time would go to each thread's copy of the weights, rather than to the rows."""
     if torch.compiler.is_compiling():
         return False
-    return x.numel() < 48 * x.shape[-1] and sum(layer.weight.numel() for layer in layers) > 2**17
+    weights = sum(layer.weight.numel() for layer in layers)
+    return weights > 2**17 and x.numel() < (512 if weights >= 2**18 * len(layers) else 48) * x.shape[-1]
 
 
 def _checked_network(
     z: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate, names: dict[str, str]
 ) -> Tensor:
-    z, layers = _autocast(z, layers)
     check_float("z", z, "BKD")
-    check_layers(layers, 2 * z.shape[2], "z", z, names)
+    z, layers = _checked("z", z, layers, 2 * z.shape[2], names)
     check_choice("aggregate", aggregate, ("sum", "mean"))
     if mask is not None:
         check_exact("mask", mask, "z", z, torch.bool, z.shape[:2])
@@ -149,17 +154,17 @@ def _run(z: Tensor, layers: Sequence[Layer], mask: Tensor | None, *, pairs: bool
     # A plain last layer commutes with the sum. All the others are stages, which run per edge.
     stages = len(layers) - (len(layers) > 1 and layers[-1].eps is None and layers[-1].activation == "none")
     # An exported program has to serve every size, so it never keeps anything.
-    training = torch.is_grad_enabled() and not torch.compiler.is_exporting()
-    training = training and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    keep_nodes = keep_edges = False
-    if training:
+    keep_nodes, kept_stages = False, 0
+    if will_backward(tensors) and not torch.compiler.is_exporting():
         batch, slots, dim = z.shape
-        edge_bytes = batch * slots * (slots - int(pairs)) * layers[stages - 1].weight.shape[0] * z.element_size()
         keep_nodes = bool(dim > _CHEAP_INPUTS)
-        keep_edges = stages > 1 and bool(edge_bytes <= EDGE_BUDGET_BYTES)
+        wanted = layers[max(1, stages - 1) if pairs else 1 : stages]  # a graph keeps one tensor, and rows keep all
+        width = sum(layer.weight.shape[0] for layer in wanted)
+        if batch * slots * (slots - int(pairs)) * width * z.element_size() <= EDGE_BUDGET_BYTES:
+            kept_stages = len(wanted)
     activations = [ACTIVATIONS.index(layer.activation) for layer in layers]
     eps = [-1.0 if layer.eps is None else float(layer.eps) for layer in layers]
-    return _op(tensors, activations, eps, stages, pairs, mean, keep_nodes, keep_edges)
+    return _op(tensors, activations, eps, stages, pairs, mean, keep_nodes, kept_stages)
 
 
 def _layers_of(tensors: Any, activations: Sequence[int], eps: Sequence[float]) -> list[Layer]:
@@ -174,18 +179,18 @@ class EdgeMessages(Op):
 
     name = "edge_messages"
     options_schema = (
-        "int[] activations, float[] eps, int stages, bool pairs, bool mean, bool keep_nodes, bool keep_edges"
+        "int[] activations, float[] eps, int stages, bool pairs, bool mean, bool keep_nodes, int kept_stages"
     )
 
     def reference(self, tensors: Any, *options: Any) -> Tensor:
         activations, eps, _, pairs, mean = options[:5]
-        layers = _layers_of(tensors, activations, eps)
+        layers = autocast_layers(_layers_of(tensors, activations, eps), tensors[0].dtype)
         if not pairs:
             return apply_layers(tensors[0], layers)
         return edge_network_reference(tensors[0], layers, mask=tensors[1], aggregate="mean" if mean else "sum")
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        _, _, stages, pairs, _, keep_nodes, keep_edges = options
+        _, _, stages, pairs, _, keep_nodes, kept_stages = options
         z, mask, weights = tensors[0], tensors[1], tensors[2::4]
         batch, slots, _ = z.shape
         # Kernels skip absent objects, and what they skip must not differ from run to run.
@@ -193,8 +198,8 @@ class EdgeMessages(Op):
         outputs = [z.new_empty((batch, slots, weights[-1].shape[0]))]
         if keep_nodes:
             outputs.append(new_kept((1 + int(pairs), batch * slots, weights[0].shape[0])))
-        if keep_edges:
-            outputs.append(new_kept((batch * slots * (slots - int(pairs)), weights[stages - 1].shape[0])))
+        edges = batch * slots * (slots - int(pairs))
+        outputs += [new_kept((edges, weight.shape[0])) for weight in weights[stages - kept_stages : stages]]
         return outputs
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
@@ -208,8 +213,9 @@ class EdgeMessages(Op):
     @staticmethod
     def _pass(kernels: Any, context: int, tensors: Any, grads: Any, out: Tensor, kept: Any, options: Any) -> None:
         """Backward if there are `grads` to fill, and `out` is then the output's gradient."""
-        activations, eps, stages, pairs, mean, keep_nodes, keep_edges = options
-        kept = [kept[0] if keep_nodes else None, kept[-1] if keep_edges else None]
+        activations, eps, stages, pairs, mean, keep_nodes, kept_stages = options
+        # Each stage's input, or None where it is computed again.
+        kept = [kept[0] if keep_nodes else None, *[None] * (stages - 1 - kept_stages), *kept[int(keep_nodes) :]]
         if not kernels.cuda:
             kernels.edge_messages(context, tensors, grads, out, kept, activations, eps, stages, pairs, mean, workspace)
         elif tensors[0].numel() == 0 or tensors[0].shape[1] == pairs:
@@ -219,7 +225,7 @@ class EdgeMessages(Op):
         else:
             with torch.no_grad(), torch._C._DisableAutocast():
                 layers = _layers_of(tensors, activations, eps)
-                network = ChunkedNetwork(kernels, context, tensors[0], tensors[1], layers, stages, pairs, mean, *kept)
+                network = ChunkedNetwork(kernels, context, tensors[0], tensors[1], layers, stages, pairs, mean, kept)
                 network.backward(out, grads) if grads else network.forward(out)
 
 

@@ -40,10 +40,10 @@ class Layer(NamedTuple):
     activation: Activation = "none"
 
 
-def apply_layers(x: Tensor, layers: Sequence[Layer]) -> Tensor:
+def apply_layers(x: Tensor, layers: Sequence[Layer], linear: Callable[..., Tensor] = F.linear) -> Tensor:
     """The layers in plain PyTorch."""
     for layer in layers:
-        x = F.linear(x, layer.weight, layer.bias)
+        x = linear(x, layer.weight, layer.bias)
         if layer.eps is not None:
             x = F.layer_norm(x, x.shape[-1:], layer.ln_weight, layer.ln_bias, layer.eps)
         x = FUNCTIONS[layer.activation](x)

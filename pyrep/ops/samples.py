@@ -32,7 +32,8 @@ class Sample:
 
     def results(self, module: Any = ops) -> list[Tensor]:
         """The output, then the gradient of each tensor that requires one."""
-        return with_gradients(self.call(module, *self.tensors), self.tensors)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            return with_gradients(self.call(module, *self.tensors), self.tensors)
 
     def expected(self) -> list[Tensor]:
         exact = self.to(torch.float64, self.tensors[0].device)
@@ -140,6 +141,22 @@ def mlp(
     )
 
 
+def conv2d(
+    batch: int = 3, channels: int = 3, side: int = 6, outputs: int = 19, kernel: int = 3, **options: Any
+) -> Sample:
+    x, weight = torch.randn(batch, channels, side, side + 1), _weight(outputs, channels * kernel**2)
+    return Sample(
+        lambda module, *tensors: module.conv2d(*tensors, **options),
+        [x, weight.view(outputs, channels, kernel, kernel), torch.randn(outputs) / 4],
+        kinked=options.get("relu", False),
+    )
+
+
+def rescale(rows: int = 7, dim: int = 37, *, tied: bool = False, **options: Any) -> Sample:
+    x = torch.randn(rows, dim)
+    return Sample(lambda module, x: module.rescale(x, **options), [x.clamp(0, 1) if tied else x])
+
+
 def _states(count: int, batch: int, slots: int, dim: int) -> list[Tensor]:
     """Spread so that some pairs fall inside the default margin, and some outside."""
     return list(torch.randn(count, batch, slots, dim) * torch.rand(batch, 1, 1) / max(dim, 1) ** 0.5)
@@ -202,6 +219,8 @@ SAMPLES: dict[str, Callable[..., Sample]] = {
         edge_messages,
         edge_network,
         mlp,
+        conv2d,
+        rescale,
         hinge_loss,
         batch_hinge_loss,
         cosine_loss,

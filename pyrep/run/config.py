@@ -37,6 +37,8 @@ class RunConfig:
     """cpu, cuda, cuda:N, or auto for a GPU if there is one."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """bf16 runs the networks under autocast. Weights and losses stay float32."""
+    checkpoint_seconds: Unsigned = 60.0
+    """Time between checkpoints, or longer if saving would take over 1% of the run. 0 saves at every step."""
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self), include_extras=True)
@@ -65,14 +67,14 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
     return value
 
 
-def choose(what: str, value: Any, choices: Iterable[str]) -> Any:
-    """`value` if it is among the choices, and otherwise an error with a suggestion."""
+def choose(what: str, value: Any, choices: Iterable[str], typed: str | None = None) -> Any:
+    """`value` if it is among the choices, and otherwise an error with a suggestion, which quotes `typed`."""
     choices = list(choices)
     if value in choices:
         return value
     close = difflib.get_close_matches(str(value), choices, 1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
-    raise InputError(f"unknown {what} {value!r}. {hint}")
+    raise InputError(f"unknown {what} {typed or value!r}. {hint}")
 
 
 Config = TypeVar("Config", bound=RunConfig)

@@ -4,71 +4,100 @@ import math
 import statistics
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from pyrep.errors import DivergedError
-from pyrep.run.folder import RunFolder
+from pyrep.run.log import Log
 
 _ROWS_PER_RUN = 200
 _SECONDS_PER_PLAIN_LINE = 10
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, total: int, started: float) -> None:
-        """`started` is when the run began, by `time.perf_counter`."""
-        self.folder, self.total, self.started = folder, total, started
-        self.step = 0
-        # glibc keeps freed memory up to twice the largest block that it has seen freed, if that was under 32 MB.
-        # Without this one, it would return each update's tensors to the system, and fault them in again.
-        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-        self._update_seconds: list[float] = []
-        self._window: defaultdict[str, list[float]] = defaultdict(list)
+    checkpointed = ("step", "log", "wall_s", "window", "update_medians", "update_seconds")
 
-    def steps(self) -> Iterator[int]:
-        """0 to total - 1. A terminal gets a bar, and anything else a plain line now and then."""
-        began, every, shown = time.perf_counter(), math.ceil(self.total / _ROWS_PER_RUN), ""
-        next_line = began + 2
-        with tqdm(total=self.total, unit="step", disable=None, dynamic_ncols=True) as bar:
-            for self.step in range(1, self.total + 1):  # noqa: B020
-                yield self.step - 1
-                bar.update()
-                if self.step % every == 0 or self.step == self.total:
-                    shown = self._flush() or shown
-                    bar.set_postfix_str(shown, refresh=False)
-                now = time.perf_counter()
-                if bar.disable and (now >= next_line or self.step == self.total):
-                    line = tqdm.format_meter(self.step, self.total, now - began, 0, unit="step", postfix=shown)
-                    print(line, file=sys.stderr, flush=True)
-                    next_line = now + _SECONDS_PER_PLAIN_LINE
+    def __init__(self, log: Log, total: int, started: float, may_pause: Callable[[], None]) -> None:
+        """`started` is when this process began on the run, by `time.perf_counter`."""
+        self.log, self.total, self._started, self._may_pause = log, total, started, may_pause
+        self.step = 0
+        """How many are done."""
+        self.window: dict[str, list[float]] = {}
+        self.update_seconds: list[float] = []
+        self.update_medians: list[float] = []
+        """One for each row of the log, so that a checkpoint does not grow with the run."""
+        self._earlier_seconds, self._shown = 0.0, ""
+
+    @property
+    def wall_s(self) -> float:
+        return self._earlier_seconds + time.perf_counter() - self._started
+
+    @wall_s.setter
+    def wall_s(self, seconds: float) -> None:
+        self._earlier_seconds = seconds
+
+    def __enter__(self) -> "Monitor":
+        self.log.rewrite()
+        self._bar = tqdm(total=self.total, initial=self.step, unit="step", disable=None, dynamic_ncols=True)
+        self._first_step, self._began = self.step, time.perf_counter()
+        self._next_line = self._began + 2
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._next_line = 0
+        self._show()
+        self._bar.close()
+
+    def advance(self) -> None:
+        self.step += 1
+        self._bar.update()
+
+    def pause_point(self) -> None:
+        """Call wherever the state is whole. The run may be saved here, and may stop."""
+        self._show()
+        self._may_pause()
 
     def update(self, update: Callable[[], Mapping[str, Tensor]]) -> None:
         """Runs and times one update, which returns its losses."""
         start = time.perf_counter()
         terms = update()
         values = dict(zip(terms, torch.stack([term.detach().float() for term in terms.values()]).tolist(), strict=True))
-        self._update_seconds.append(time.perf_counter() - start)
+        self.update_seconds.append(time.perf_counter() - start)
         for name, value in values.items():
             if not math.isfinite(value):
-                raise DivergedError(f"{name} became {value} at step {self.step}. A lower learning rate may help.")
+                raise DivergedError(f"{name} became {value} at step {self.step + 1}. A lower learning rate may help.")
         self.record(values)
 
     def record(self, values: Mapping[str, float]) -> None:
         """Each is averaged into the log's next row."""
         for name, value in values.items():
-            self._window[name].append(value)
+            self.window.setdefault(name, []).append(value)
+
+    def write_row(self, scores: Mapping[str, float]) -> None:
+        """If there are scores, or if one is due."""
+        due = self.step % math.ceil(self.total / _ROWS_PER_RUN) == 0 or self.step == self.total
+        if not (scores or (due and self.window)):
+            return
+        row = {name: statistics.fmean(values) for name, values in self.window.items()} | dict(scores)
+        if self.update_seconds:
+            self.update_medians.append(statistics.median(self.update_seconds))
+        self.window, self.update_seconds = {}, []
+        self.log.add({"step": self.step, "wall_s": round(self.wall_s, 2), **row})
+        self._shown = ", ".join(f"{name} {value:.3g}" for name, value in list(row.items())[:4])
+        self._bar.set_postfix_str(self._shown, refresh=False)
 
     def timing(self) -> dict[str, float]:
-        updates = {"update_ms": 1e3 * statistics.median(self._update_seconds)} if self._update_seconds else {}
-        return updates | {"wall_s": time.perf_counter() - self.started}
+        updates = {"update_ms": 1e3 * statistics.median(self.update_medians)} if self.update_medians else {}
+        return updates | {"wall_s": self.wall_s}
 
-    def _flush(self) -> str:
-        means = {name: statistics.fmean(values) for name, values in self._window.items()}
-        self._window.clear()
-        if means:
-            self.folder.log({"step": self.step, "wall_s": round(time.perf_counter() - self.started, 2), **means})
-        return ", ".join(f"{name} {value:.3g}" for name, value in list(means.items())[:4])
+    def _show(self) -> None:
+        """A terminal has the bar, and anything else gets a plain line now and then."""
+        now = time.perf_counter()
+        if self._bar.disable and now >= self._next_line:
+            options: Any = {"ncols": 0, "unit": "step", "postfix": self._shown, "initial": self._first_step}
+            print(tqdm.format_meter(self.step, self.total, now - self._began, **options), file=sys.stderr, flush=True)
+            self._next_line = now + _SECONDS_PER_PLAIN_LINE

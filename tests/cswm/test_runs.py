@@ -52,6 +52,8 @@ def test_learns_shapes(tmp_path, capsys):
     assert results["timing"]["update_ms"] > 0
     assert str(run.relative_to(tmp_path) / "slots.png") in capsys.readouterr().out
     assert {path.name for path in run.iterdir()} == {
+        ".lock",
+        "tensorboard",
         "checkpoints",
         "config.json",
         "horizon.png",

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from pyrep.agents import mpr
 from pyrep.agents.mpr.config import PRESETS
-from pyrep.agents.mpr.model import Noise, Spaces, linear, rescaled
+from pyrep.agents.mpr.model import Noise, Spaces
 from pyrep.agents.mpr.scores import metrics_of
 from pyrep.agents.mpr.update import Learner, new_replay, projected
 from pyrep.cli import main
@@ -94,7 +94,7 @@ def test_an_update_reads_nothing_back():
     """Meta tensors have no values, so any read would raise."""
     learner = learner_for("meta")
     batch = learner.replay.sample(8)
-    assert learner.losses(batch, 0.5)[0].is_meta
+    assert learner.losses(batch)[0].is_meta
     learner.replay.prioritise(batch.entries, batch.returns)
 
 
@@ -123,21 +123,6 @@ def test_noise_equals_a_noisy_weight():
     for rows, actual, normal in zip(x.chunk(2), out.chunk(2), torch.randn(2, 8), strict=True):
         outer, inner = (normal.sign() * normal.abs().sqrt()).split([3, 5])
         torch.testing.assert_close(actual, F.linear(rows, noise.weight * outer.outer(inner), noise.bias * outer))
-
-
-def test_a_wide_layer_equals_f_linear():
-    tensors = [(torch.randn(shape) / 8).requires_grad_() for shape in ((7, 600), (512, 600), (512,))]
-    torch.testing.assert_close(
-        *[(y, torch.autograd.grad(y.sin().sum(), tensors)) for y in (linear(*tensors), F.linear(*tensors))]
-    )
-
-
-def test_rescaling_equals_its_formula():
-    maps = (torch.randn(4, 3, 2, 2).double() + torch.tensor([0, 0, 9, -9]).view(4, 1, 1, 1)).requires_grad_()
-    x = maps.permute(0, 2, 3, 1).flatten(1).relu()
-    plain = (x - x.amin(1, True)) / (x.amax(1, True) - x.amin(1, True) + 1e-5)
-    grad = torch.randn_like(plain)
-    torch.testing.assert_close(*[(y, torch.autograd.grad(y, maps, grad)) for y in (rescaled(maps), plain)])
 
 
 def test_human_normalised_scores():

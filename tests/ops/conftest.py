@@ -20,6 +20,7 @@ def use_shim(monkeypatch, *, cramped=False):
     """Sends CPU tensors through the CUDA kernels, and through the Python code that drives them."""
     monkeypatch.setattr(_backend, "native", cuda_shim.load())
     monkeypatch.setattr(_backend, "cpu", cuda_shim.load().cuda)
+    monkeypatch.setattr(_backend, "has_layer_kernels", lambda _: False)
     # A small grid and small chunks make small inputs take the paths of huge ones.
     cuda_shim.setting("shim_grid_limit").value = 3 * cramped
     if cramped:

@@ -27,6 +27,8 @@ ARGUMENTS = {
     "edge_messages": st.tuples(small, small, st.integers(1, 9), st.integers(8, 70)),
     "edge_network": st.tuples(small, small, st.integers(1, 9), layers),
     "mlp": st.tuples(st.integers(0, 110), st.integers(1, 70), layers),
+    "conv2d": st.tuples(small, st.integers(1, 20), st.integers(3, 9), st.integers(15, 70), st.integers(1, 3)),
+    "rescale": st.tuples(small, st.integers(3, 70)),
     "hinge_loss": st.tuples(small, st.integers(1, 5), st.integers(0, 40)),
     "batch_hinge_loss": st.tuples(st.integers(0, 20), st.integers(1, 5), small),
     "cosine_loss": st.tuples(small, small, st.integers(2, 70)),
@@ -37,6 +39,7 @@ ARGUMENTS = {
 OPTIONS = {
     "edge_messages": {"masked": st.booleans()},
     "edge_network": {"masked": st.booleans(), "aggregate": st.sampled_from(["sum", "mean"])},
+    "conv2d": {"stride": st.integers(1, 4), "relu": st.booleans()},
     "hinge_loss": {"anchored": st.booleans(), "reduction": reductions},
     "batch_hinge_loss": {"count": st.integers(2, 4), "reduction": reductions},
     "cosine_loss": {"weighted": st.booleans(), "reduction": reductions},
@@ -119,6 +122,8 @@ def test_infinity(name, index, backend):
     [
         ("cosine_loss", {}, [0, 1e-36, 1e-20, 1e-9, 1e18, 1e25, 1e36]),
         ("cosine_loss", {"eps": 0.0}, [1e-36, 1e-20]),
+        ("rescale", {}, [0, 1e-30, 1e30]),
+        ("conv2d", {"padding": 1}, [0, 1e-20, 1e20]),
         ("hinge_loss", {}, [0, 1e-15, 1e15]),
         ("batch_hinge_loss", {}, [1e-15, 1e15]),
         ("edge_messages", {}, [0, 1e-30, 1e12]),
@@ -133,6 +138,13 @@ def test_extreme_scales(name, options, scales, backend):
         scaled = len(sample.tensors) if "hinge" in name or "ema" in name else 1
         tensors = [t * scale if i < scaled else t for i, t in enumerate(sample.tensors)]
         assert replace(sample, tensors=tensors).to(torch.float32, backend.device).excess() <= 1, scale
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 3e37])
+def test_a_bad_pixel_spoils_only_the_patches_that_hold_it(bad):
+    sample = s.conv2d(9, 32, 12, 32).to(torch.float32)
+    sample.tensors[0].detach()[8, 3, 5, 6] = bad
+    assert s.relative_error(sample.results()[0], sample.expected()[0]) < 2e-5
 
 
 def test_layer_norm_far_from_zero(backend):

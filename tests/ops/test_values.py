@@ -31,6 +31,19 @@ CASES = [
     partial(s.mlp, 7, 33, ("65 bias",)),
     partial(s.mlp, 1, 1, ("1 bias silu",)),
     partial(s.mlp, 0),
+    partial(s.mlp, 130, 5, ("20 bias silu", "33 tanh", "17 bias norm elu", "2")),
+    partial(s.mlp, 5, 451, ("301 bias silu", "3 bias")),
+    partial(s.mlp, 101, 129, ("2050",)),
+    partial(s.conv2d, 2, 4, 36, 32, 8, stride=4, relu=True),
+    partial(s.conv2d, 5, 70, 7, 64, 3, padding=1, relu=True),
+    partial(s.conv2d, 21, 4, 45, 33, 8, stride=4, relu=True),  # these four take Winograd's path
+    partial(s.conv2d, 13, 17, 20, 70, 4, stride=2),
+    partial(s.conv2d, 9, 35, 11, 40, 3, padding=(1, 2), relu=True),
+    partial(s.conv2d, 2, 40, 49, 32, 2, padding=1),
+    partial(s.conv2d, 2, 1, 4, 67, 2, stride=(3, 1), padding=(0, 3), relu=True),
+    *[partial(s.conv2d, *sizes) for sizes in [(0,), (1, 5, 1, 17, 1), (2, 3, 4, 2)]],
+    *[partial(s.rescale, *sizes) for sizes in [(3, 3136), (2, 9001), (0, 3), (2, 0), (40, 3)]],
+    partial(s.rescale, 5, 70, tied=True, eps=0.5),
     *[
         partial(s.hinge_loss, *sizes)
         for sizes in [(1, 1, 1), (300, 3, 8), (3, 7, 331), (2, 8, 4200), (0, 2, 2), (2, 2, 0)]
@@ -104,6 +117,9 @@ def test_batch_hinge_past_one_block_of_keys(backend):
         partial(s.edge_network, 1, 40, 3, ("64 bias silu", "64 norm silu", "5 bias")),
         partial(s.edge_network, 5, 19, 70, ("64 bias silu", "64 norm silu", "5 bias"), masked=True),
         partial(s.mlp, 1000, 70, ("64 bias silu", "64")),
+        partial(s.mlp, 9, 700, ("400 bias silu",)),
+        partial(s.conv2d, 9, 16, 12, 40, padding=1, relu=True),
+        partial(s.rescale, 70, 3001),
         partial(s.hinge_loss, 1001, 5, 31),
         partial(s.cosine_loss, 7, 143, 130),
         partial(s.batch_hinge_loss, 201, 3, 2),

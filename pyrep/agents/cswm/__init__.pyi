@@ -5,5 +5,6 @@ from .evaluation import score as score
 from .model import WorldModel as WorldModel
 from .runs import evaluate as evaluate
 from .runs import load as load
+from .runs import resume as resume
 from .runs import train as train
 from .summary import summarise as summarise

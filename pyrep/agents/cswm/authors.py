@@ -76,6 +76,6 @@ def import_checkpoint(
         model = model_from(weights, actions, out=out and Path(out))
     except (KeyError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} is not a state dict of the authors' C-SWM: {error}") from error
-    folder = RunFolder.create("cswm", "imported", model.config, asdict(model.spaces))
-    folder.save_model(model)
+    with RunFolder.create("cswm", "imported", model.config, {"spaces": asdict(model.spaces)}) as folder:
+        folder.checkpoints.save_weights(model.state_dict())
     return folder.path

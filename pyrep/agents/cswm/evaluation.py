@@ -8,10 +8,12 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from pyrep.agents.cswm.config import Config
 from pyrep.agents.cswm.model import WorldModel
 from pyrep.data.episodes import Array, Episodes
 from pyrep.errors import DivergedError
 from pyrep.metrics import paper_ranking, ranking
+from pyrep.run.folder import Outcome
 
 HORIZONS = (1, 5, 10)
 _PIXELS_AT_ONCE = 80_000  # so that activations stay in cache
@@ -88,3 +90,12 @@ def slot_match(z: Tensor, episodes: Episodes) -> dict[str, float]:
         return {}
     fits = explained(z.cpu().numpy(), episodes.positions[episodes.first_frames])
     return {"slot_match": float(fits[linear_sum_assignment(fits, maximize=True)].sum() / fits.shape[1])}
+
+
+def outcome_of(model: WorldModel, config: Config, held_out: Episodes | None) -> Outcome:
+    source = config.eval_data or (
+        f"the last tenth of {config.data}" if config.data else f"{config.env}, seed {config.data_seed + 1}"
+    )
+    protocol = {"episodes": len(held_out) if held_out else 0, "source": str(source), "horizons": list(HORIZONS)}
+    world = {key: value for key in ("size", "objects") if (value := getattr(config, key))}
+    return Outcome(score(model, held_out) if held_out else {}, protocol | world)

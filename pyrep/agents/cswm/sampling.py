@@ -21,6 +21,8 @@ class Batch(NamedTuple):
 class Sampler:
     """Goes through the transitions in a new order each epoch. A batch may span two epochs, so all have one size."""
 
+    checkpointed = ("generator", "queue")
+
     def __init__(self, episodes: Episodes, config: Config, device: torch.device) -> None:
         def placed(array: object) -> Tensor:
             return torch.as_tensor(array, device=device)

@@ -69,6 +69,8 @@ PHASES = {
 
 
 class Learner:
+    checkpointed = ("optimiser", "sampler", "updates")
+
     def __init__(self, model: WorldModel, sampler: Sampler) -> None:
         self.model, self.sampler, self.config = model, sampler, model.config
         self.optimiser = torch.optim.Adam(model.parameters(), self.config.learning_rate, fused=True)

@@ -1,12 +1,13 @@
 """The encoder, the noisy dueling head, and the transition model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pyrep import ops
 from pyrep.agents.mpr.config import Config
 from pyrep.nn import MomentumPrediction
 
@@ -22,16 +23,17 @@ class Spaces:
     actions: int
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """On the CPU a wide layer runs as a 1 x 1 convolution, which reaches oneDNN: on AMD that is twice as fast as MKL.
+class Views(NamedTuple):
+    """Augmented stacks that are not built yet: the arguments of `ops.stack_frames`."""
 
-    The weight plays the image, because a kernel would be repacked at each call.
-    """
-    if not x.is_cpu or len(x) == 1 or weight.numel() < 2**18:
-        return F.linear(x, weight, bias)
-    image, kernels = weight.view(1, len(weight), 1, -1), x.view(len(x), 1, 1, -1)
-    out = F.conv2d(image.permute(0, 3, 1, 2), kernels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    return out.view(len(weight), -1).T.contiguous() + bias.to(out.dtype)
+    frames: Tensor
+    indices: Tensor
+    shifts: Tensor
+    gains: Tensor
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return ops.mlp(x, [ops.Layer(weight, bias)])
 
 
 class Linear(nn.Linear):
@@ -39,46 +41,31 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+class ConvReLU(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        padding: Any = self.padding
+        return ops.conv2d(x, self.weight, self.bias, stride=self.stride, padding=padding, relu=True)
+
+
 def rescaled(maps: Tensor) -> Tensor:
-    """Maps [N, C, h, w] as states [N, h * w * C], rectified and then stretched to fill 0..1."""
-    return _Rescale.apply(maps.permute(0, 2, 3, 1).flatten(1))
-
-
-class _Rescale(torch.autograd.Function):
-    """`x = relu(x); (x - min) / (max - min + 1e-5)`, in fewer passes than autograd would make."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        low, high = x.amin(1, keepdim=True).relu_(), x.amax(1, keepdim=True).relu_()
-        gain = (high - low).add_(1e-5).reciprocal_()
-        out = (x - low).relu_().mul_(gain)
-        ctx.save_for_backward(x, out, gain)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            raise RuntimeError("MPR's rescaling has no second derivative")
-        x, out, gain = ctx.saved_tensors
-        grad = grad * gain
-        to_high = -torch.linalg.vecdot(grad, out)[:, None]
-        to_low = -to_high - grad.sum(1, keepdim=True)
-        extremes = torch.stack([x.max(1).indices, x.min(1).indices], 1)
-        grad.scatter_add_(1, extremes, torch.cat([to_high, to_low], 1).to(grad.dtype))
-        return torch.ops.aten.threshold_backward(grad, x, 0)
+    """Maps [N, C, h, w] as states [N, h * w * C], stretched to fill 0..1."""
+    return ops.rescale(maps.permute(0, 2, 3, 1).flatten(1))
 
 
 class Encoder(nn.Module):
     def __init__(self, planes: int, dropout: float) -> None:
         super().__init__()
-        self.convs = nn.ModuleList([nn.Conv2d(planes, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, CHANNELS, 3)])
+        self.convs = nn.ModuleList([ConvReLU(planes, 32, 8, 4), ConvReLU(32, 64, 4, 2), ConvReLU(64, CHANNELS, 3)])
         self.dropout = dropout
 
-    def forward(self, stacks: Tensor) -> Tensor:
-        if stacks.is_cpu and len(stacks) > _STACKS_AT_ONCE:
-            return torch.cat([self(part) for part in stacks.split(_STACKS_AT_ONCE)])
-        for index, conv in enumerate(self.convs):  # dropout commutes with ReLU, and `rescaled` has the last one
-            stacks = F.dropout(conv(stacks.relu_() if index else stacks), self.dropout, self.training)
+    def forward(self, stacks: Tensor | Views) -> Tensor:
+        if isinstance(stacks, Views):
+            frames, *per_stack = stacks
+            size = _STACKS_AT_ONCE if frames.is_cpu else len(stacks.gains)
+            parts = zip(*(tensor.split(size) for tensor in per_stack), strict=True)
+            return torch.cat([self(ops.stack_frames(frames, *part)) for part in parts])
+        for conv in self.convs:
+            stacks = F.dropout(conv(stacks), self.dropout, self.training)
         return rescaled(stacks)
 
 
@@ -89,8 +76,8 @@ class Transition(nn.Module):
         super().__init__()
         self.side, self.actions = side, actions
         self.first, self.second = (
-            nn.Conv2d(CHANNELS + actions, CHANNELS, 3, 1, 1),
-            nn.Conv2d(CHANNELS, CHANNELS, 3, 1, 1),
+            ConvReLU(CHANNELS + actions, CHANNELS, 3, 1, 1),
+            ConvReLU(CHANNELS, CHANNELS, 3, 1, 1),
         )
         self.norm = nn.BatchNorm2d(CHANNELS, track_running_stats=False)
 
@@ -98,7 +85,7 @@ class Transition(nn.Module):
         maps = states.view(-1, self.side, self.side, CHANNELS)
         planes = (actions.view(-1, 1, 1, 1) == torch.arange(self.actions, device=actions.device)).to(maps.dtype)
         inputs = torch.cat([maps, planes.expand(*maps.shape[:3], -1)], 3).permute(0, 3, 1, 2)
-        return rescaled(self.second(self.norm(self.first(inputs).relu_())))
+        return rescaled(self.second(self.norm(self.first(inputs))))
 
 
 class Noise(nn.Module):
@@ -128,10 +115,10 @@ class Head(nn.Module):
         self.outputs = nn.ModuleList(nn.Linear(config.hidden, size) for size in outputs)
         self.output_noise = nn.ModuleList(Noise(config.hidden, size, config.noise) for size in outputs)
 
-    def forward(self, states: Tensor, draws: int) -> Tensor:
+    def forward(self, states: Tensor, draws: int, projected: Tensor | None = None) -> Tensor:
         """Log-probabilities [N, actions, atoms], under this many draws of noise. With 0 there is none."""
         streams = []
-        for i, hidden in enumerate(self.projection(states).chunk(2, 1)):
+        for i, hidden in enumerate((self.projection(states) if projected is None else projected).chunk(2, 1)):
             hidden = (hidden + self.hidden_noise[i](states, draws) if draws else hidden).relu()
             out = self.outputs[i](hidden)
             streams.append(

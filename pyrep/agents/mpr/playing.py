@@ -1,22 +1,18 @@
 """Playing whole games."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 from tqdm import tqdm
 
 from pyrep.agents.mpr.config import Config
 from pyrep.agents.mpr.model import Agent
-from pyrep.envs.ale import atari_extra
-from pyrep.envs.games import Game, make_game
-from pyrep.errors import InputError
+from pyrep.agents.mpr.scores import metrics_of
+from pyrep.envs.games import Game, atari_name, make_game
 from pyrep.pixels import Array
-from pyrep.storage import new_file
+from pyrep.run.folder import Outcome
 
 _GAMES_AT_ONCE = 100
-_STEPS_PER_SECOND = 15
 
 
 def new_game(config: Config, number: int) -> Game:
@@ -54,21 +50,9 @@ def play(agent: Agent, episodes: int, watch: Callable[[Array], None] | None = No
     return scores
 
 
-@contextmanager
-def video_file(path: Path) -> Iterator[Callable[[Array], None]]:
-    """Gives a function that adds an RGB frame to a new MP4 file."""
-    if path.suffix.lower() != ".mp4":
-        raise InputError(f"the video's name must end in .mp4, not {path.name}")
-    cv2 = atari_extra("cv2")
-    writer = cv2.VideoWriter()
-    with new_file(path) as partial:
-
-        def add(frame: Array) -> None:
-            if not writer.isOpened():
-                writer.open(str(partial), cv2.VideoWriter.fourcc(*"mp4v"), _STEPS_PER_SECOND, frame.shape[1::-1])
-            writer.write(frame[..., ::-1].copy())
-
-        try:
-            yield add
-        finally:
-            writer.release()
+def outcome_of(agent: Agent, episodes: int, watch: Callable[[Array], None] | None = None) -> Outcome:
+    game = atari_name(agent.config.env)
+    details = ("env", "steps", "eval_epsilon", "max_episode_steps", "frame_size", "stack")
+    protocol = {"name": "atari100k" if game else "gymnasium", "eval_episodes": episodes}
+    metrics = metrics_of(play(agent, episodes, watch), game)
+    return Outcome(metrics, protocol | {key: getattr(agent.config, key) for key in details})

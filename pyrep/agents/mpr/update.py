@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from pyrep import ops
 from pyrep.agents.mpr.config import Config
-from pyrep.agents.mpr.model import Agent
+from pyrep.agents.mpr.model import Agent, Views
 from pyrep.data.frame_replay import FrameReplay, Windows
 from pyrep.run.device import autocast
 
@@ -23,11 +22,11 @@ def new_replay(config: Config, frame_shape: tuple[int, ...], capacity: int, devi
     )
 
 
-def augmented(frames: Tensor, stacks: Tensor, config: Config) -> Tensor:
+def augmented(frames: Tensor, stacks: Tensor, config: Config) -> Views:
     """Stacks [N, S] of frames, in 0..1, each with a random shift and brightness of its own."""
     shifts = torch.randint(-config.shift, config.shift + 1, (len(stacks), 2), device=frames.device)
     gains = (1 + config.intensity * torch.randn(len(stacks), device=frames.device).clamp_(-2, 2)) / 255
-    return ops.stack_frames(frames, stacks, shifts, gains.bfloat16() if config.precision == "bf16" else gains)
+    return Views(frames, stacks, shifts, gains.bfloat16() if config.precision == "bf16" else gains)
 
 
 def projected(probabilities: Tensor, moved: Tensor, support: Tensor) -> Tensor:
@@ -50,42 +49,47 @@ def target_distribution(agent: Agent, frames: Tensor, batch: Windows) -> Tensor:
 
 
 class Learner:
+    checkpointed = ("optimiser", "replay")
+
     def __init__(self, agent: Agent, replay: FrameReplay) -> None:
         self.agent, self.replay, self.config = agent, replay, agent.config
         self.parameters = [parameter for parameter in agent.parameters() if parameter.requires_grad]
         self.optimiser = torch.optim.Adam(
             self.parameters, self.config.learning_rate, eps=self.config.adam_eps, fused=True
         )
+        self.progress = torch.zeros((), device=replay.frames.device)
+        """From 0 at the first update to 1 at the last."""
 
-    def losses(self, batch: Windows, progress: float) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def losses(self, batch: Windows) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The total loss, each sample's KL divergence from its target, and what to log."""
         agent, config, frames = self.agent, self.config, self.replay.frames
-        exponent = config.importance_start + (1 - config.importance_start) * progress
+        exponent = config.importance_start + (1 - config.importance_start) * self.progress
         weights = (batch.priorities.min() / batch.priorities) ** exponent
         target = target_distribution(agent, frames, batch)
         states = agent.encoder(augmented(frames, batch.stacks[0], config))
         # As in the dueling paper, the two streams' gradient into the encoder is scaled by 1 / sqrt(2).
-        log_probabilities = agent.head(states.detach().lerp(states, 0.5**0.5), draws=1)
+        damped = states.detach().lerp(states, 0.5**0.5)
+        steps, size = config.prediction_steps, config.batch_size
+        rollout = [] if agent.prediction is None else agent.prediction.rollout(states, batch.actions[:steps])
+        # One product serves the head and the rollout, since its time goes to reading and writing the weight.
+        hidden, guesses = agent.head.projection(torch.cat([damped, *rollout])).split([size, size * len(rollout)])
+        log_probabilities = agent.head(damped, 1, hidden)
         taken = log_probabilities.take_along_dim(batch.actions[0, :, None, None], 1)[:, 0]
         cross_entropy = -(target * taken).sum(1)
         loss = (weights * cross_entropy).mean()
         logged = {"value_loss": loss}
         if agent.prediction is not None:
-            steps = config.prediction_steps
             futures = augmented(frames, batch.stacks[min(steps, 1) : steps + 1].flatten(0, 1), config)
-            futures = futures.unflatten(0, (-1, config.batch_size))
-            prediction = agent.prediction(
-                states, batch.actions[:steps], futures, ended=batch.ended[:steps], weight=weights
-            )
+            targets = agent.prediction.targets(futures).unflatten(0, (-1, size))
+            prediction = agent.prediction.compare(guesses, targets, ended=batch.ended[:steps], weight=weights)
             loss = loss + config.prediction_weight * prediction.loss
             logged |= {"prediction_loss": prediction.loss, "latent_spread": prediction.spread}
         return loss, cross_entropy.detach() + torch.xlogy(target, target).sum(1), logged
 
-    def update(self, progress: float = 0.0) -> dict[str, Tensor]:
-        """`progress` runs from 0 at the first update to 1 at the last."""
+    def update(self) -> dict[str, Tensor]:
         config, batch = self.config, self.replay.sample(self.config.batch_size)
         with autocast(batch.entries.device, config.precision):
-            loss, divergence, logged = self.losses(batch, progress)
+            loss, divergence, logged = self.losses(batch)
         self.optimiser.zero_grad()
         loss.backward()
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)

@@ -1,0 +1,239 @@
+// A convolution is a linear layer over patches, which the matrix tile reads in place through tables
+// of offsets. Each part takes a few whole images at a time, so that they stay in cache.
+//
+// With kPaired, forward pairs neighbouring channels, and the weight's gradient neighbouring images.
+#include "cpu/windows.h"
+#include "cpu/winograd.h"
+
+namespace pyrep::PYREP_ISA {
+namespace {
+
+constexpr int64_t kTile = 96, kChunkBytes = 512 * 1024;
+
+template <class Acc, bool kPaired>
+class Part {
+  using V = Vec<Acc>;
+  static constexpr int kPerWord = 1 + kPaired;
+
+ public:
+  Part(const Conv2d& op, Parts parts, Arena& shared, Arena& own)
+      : op_(op),
+        layer_(op.layer),
+        parts_(parts),
+        pixels_(op.down.outputs * op.across.outputs),
+        image_size_(op.down.size * op.across.size * op.channels),
+        chunk_(round_up(ceil_div(kChunkBytes, (image_size_ + pixels_ * layer_.width) * sizeof(Acc)), kPerWord)),
+        linear_(layer_, op.weight_dtype, 0, layer_.inputs, {!op.backward, !!op.x_grad, false}, shared, own),
+        images_(own, 1, chunk_ * image_size_),
+        out_(own, op.backward ? chunk_ * pixels_ : kTile, layer_.width),
+        bias_(own, 1, layer_.width),
+        steps_(own.take<Step>(larger(kTile, layer_.inputs))) {
+    if (layer_.grads.weight) {
+      weight_grad_ = {own, round_up(layer_.inputs, kLanes<Acc>), layer_.width};
+      turned_ = {own, kLanes<Acc>, layer_.inputs};
+    }
+    if (op.x_grad) {
+      patches_ = {own, kTile, layer_.inputs};
+      picked_ = {own, kTile, layer_.width};
+      scratch_ = {own, kTile, layer_.width, kPaired};
+    }
+  }
+
+  void prepare() {
+    linear_.prepare(parts_);
+    bias_.clear(1);
+    if (layer_.values.bias && !op_.backward) weights(layer_.values.bias).read(0, layer_.width, bias_[0]);
+  }
+
+  void forward() {
+    for_each_chunk([&](int64_t first, int64_t images) {
+      const Acc* x = kPaired ? reinterpret_cast<const Acc*>(static_cast<const BFloat16*>(op_.x) + first * image_size_)
+                             : widened_images(first, images);
+      for_each_window(op_, [&](const Window& window) {
+        const Panels<Acc>& weight = linear_.transposed();
+        int64_t depth = 0, corners[kTile], outputs[kTile];
+        // Offsets count from the first tap, since a corner may lie outside the images.
+        int64_t origin = 0;
+        window.for_each_run([&](int64_t in_image, int64_t in_kernel, int64_t size) {
+          if (depth == 0) origin = in_image;
+          for (int64_t i = 0; i < size; i += kPerWord)
+            steps_[depth++] = {(in_image - origin + i) / kPerWord, (in_kernel + i) / kPerWord * weight.row_step};
+        });
+        window.for_each_tile(
+            images, kTile,
+            [&](int64_t row, int64_t corner, int64_t output) {
+              corners[row] = depth ? (corner + origin) / kPerWord : 0;
+              outputs[row] = first * pixels_ + output;
+            },
+            [&](int64_t count) {
+              const auto start = Panels<Acc>::repeating(bias_[0]);
+              multiply<kPaired, Acc, true>(
+                  {count, layer_.width, depth, {x, 0, 0, corners, steps_}, weight, start, out_});
+              write_outputs(outputs, count);
+            });
+      });
+    });
+  }
+
+  void backward() {
+    if (layer_.grads.weight) weight_grad_.clear(round_up(layer_.inputs, kLanes<Acc>));
+    for_each_chunk([&](int64_t first, int64_t images) {
+      read_gradients(first * pixels_, images * pixels_);
+      for (int64_t row = 0; layer_.grads.bias && row < images * pixels_; row += kTile)
+        out_.from(row).add_rows_to(bias_[0], smaller(kTile, images * pixels_ - row));
+      if (op_.x_grad) write_input_gradient(first, images);
+      if (layer_.grads.weight) add_weight_gradient(first, images);
+    });
+  }
+
+  void write_gradients() {
+    if (parts_.index == 0 && layer_.grads.bias)
+      parts_.write_total<Acc>(bias_[0], layer_.width, weights(layer_.grads.bias), 0);
+    if (!layer_.grads.weight) return;
+    const int64_t bands = ceil_div(layer_.width, kLanes<Acc>), end = part_start(bands, parts_.index + 1, parts_.count);
+    for (int64_t band = part_start(bands, parts_.index, parts_.count); band < end; ++band) {
+      const int64_t first = band * kLanes<Acc>;
+      for (int64_t k = 0; k < layer_.inputs; k += kLanes<Acc>) {
+        V square[kLanes<Acc>] = {};
+        for (int part = 0; part < parts_.count; ++part)
+          for (int r = 0; r < kLanes<Acc>; ++r) square[r] += load(parts_.copy_in(part, weight_grad_[k + r]) + first);
+        transpose(square);
+        for (int r = 0; r < kLanes<Acc>; ++r) store(turned_[r] + k, square[r]);
+      }
+      for (int64_t r = 0; r < smaller(kLanes<Acc>, layer_.width - first); ++r)
+        weights(layer_.grads.weight).write((first + r) * layer_.inputs, layer_.inputs, turned_[r]);
+    }
+  }
+
+ private:
+  Tensor<Acc> tensor(const void* data) const { return {const_cast<void*>(data), op_.dtype}; }
+  Tensor<Acc> weights(void* data) const { return {data, op_.weight_dtype}; }
+
+  template <class Visit>
+  void for_each_chunk(Visit visit) const {
+    const int64_t end = part_start(op_.batch, parts_.index + 1, parts_.count);
+    for (int64_t first = part_start(op_.batch, parts_.index, parts_.count); first < end; first += chunk_)
+      visit(first, smaller(chunk_, end - first));
+  }
+
+  const Acc* widened_images(int64_t first, int64_t images) const {
+    if (size_of(op_.dtype) == sizeof(Acc)) return static_cast<const Acc*>(op_.x) + first * image_size_;
+    tensor(op_.x).read(first * image_size_, images * image_size_, images_[0]);
+    return images_[0];
+  }
+
+  // Also pairs the outputs' gradients, in place. An odd last image is paired with zeros.
+  const Acc* paired_images(int64_t first, int64_t images) const {
+    if constexpr (kPaired)
+      for (int64_t image = 0; image < images; image += 2) {
+        const bool both = image + 1 < images;
+        const auto pair = [both](const auto* from, int64_t gap, int64_t size, Acc* to) PYREP_ALWAYS {
+          for_each_vector<Acc>(0, size, [&](int64_t i, auto lanes) PYREP_ALWAYS {
+            store(to + i, pair_across(load(from + i, lanes), both ? load(from + gap + i, lanes) : V{}), lanes);
+          });
+        };
+        pair(static_cast<const BFloat16*>(op_.x) + (first + image) * image_size_, image_size_, image_size_,
+             images_[0] + image / 2 * image_size_);
+        for (int64_t pixel = 0; pixel < pixels_; ++pixel)
+          pair(out_[image * pixels_ + pixel], pixels_ * out_.step, layer_.width, out_[image / 2 * pixels_ + pixel]);
+      }
+    return images_[0];
+  }
+
+  // Transposed, so that the patches are the factor that is read one value at a time.
+  void add_weight_gradient(int64_t first, int64_t images) const {
+    const Acc* x = kPaired ? paired_images(first, images) : widened_images(first, images);
+    for_each_window(op_, [&](const Window& window) {
+      window.for_each_tile(
+          ceil_div(images, kPerWord), kTile,
+          [&](int64_t row, int64_t corner, int64_t output) { steps_[row] = {corner, output * out_.step}; },
+          [&](int64_t count) {
+            window.for_each_run([&](int64_t in_image, int64_t in_kernel, int64_t size) {
+              const Rows<Acc> sums = weight_grad_.from(in_kernel);
+              multiply<kPaired, Acc, true>(
+                  {size, layer_.width, count, {x + in_image, 1, 0, nullptr, steps_}, out_, sums, sums});
+            });
+          });
+    });
+  }
+
+  void write_input_gradient(int64_t first, int64_t images) const {
+    Acc* const sums = images_[0];
+    __builtin_memset(sums, 0, images * image_size_ * sizeof(Acc));
+    for_each_window(op_, [&](const Window& window) {
+      const int64_t kernel_row = op_.across.kernel * op_.channels;
+      int64_t corners[kTile];
+      window.for_each_tile(
+          images, kTile,
+          [&](int64_t row, int64_t corner, int64_t output) {
+            corners[row] = corner;
+            picked_.assign(row, out_[output], 1);
+          },
+          [&](int64_t count) {
+            linear_.input_gradient(picked_, count, {}, patches_, scratch_, window.down.first_tap * kernel_row,
+                                   smaller(window.down.end_tap * kernel_row, layer_.inputs));
+            for (int64_t row = 0; row < count; ++row)
+              window.for_each_run([&](int64_t in_image, int64_t in_kernel, int64_t size) PYREP_ALWAYS {
+                const Acc* from = patches_[row] + in_kernel;
+                Acc* to = sums + (corners[row] + in_image);
+                for_each_vector<Acc>(0, size, [=](int64_t i, auto lanes) PYREP_ALWAYS {
+                  store(to + i, load(to + i, lanes) + load(from + i, lanes), lanes);
+                });
+              });
+          });
+    });
+    tensor(op_.x_grad).write(first * image_size_, images * image_size_, sums);
+  }
+
+  __attribute__((noinline)) void write_outputs(const int64_t* pixels, int64_t count) const {
+    const ConvOutputs<Acc> outputs(op_);
+    tensor(op_.out).with_pointer(0, [&](auto* out) PYREP_ALWAYS {
+      for (int64_t row = 0, width = layer_.width; row < count; ++row)
+        for_each_vector<Acc>(0, width,
+                             [&, from = out_[row], at = pixels[row] * width](int64_t i, auto lanes)
+                                 PYREP_ALWAYS { outputs.write(out, at + i, load(from + i), lanes); });
+    });
+  }
+
+  __attribute__((noinline)) void read_gradients(int64_t first, int64_t count) const {
+    const ConvOutputs<Acc> outputs(op_);
+    tensor(op_.out).with_pointer(0, [&](const auto* grad) PYREP_ALWAYS {
+      for (int64_t row = 0, width = layer_.width; row < count; ++row)
+        for_each_vector<Acc>(0, width, [&, to = out_[row]](int64_t i, auto lanes) PYREP_ALWAYS {
+          store(to + i, outputs.read_gradient(grad, (first + row) * width + i, lanes));
+        });
+    });
+  }
+
+  const Conv2d& op_;
+  const Layer& layer_;
+  const Parts parts_;
+  const int64_t pixels_, image_size_, chunk_;
+  Linear<Acc, kPaired> linear_;
+  Rows<Acc> images_, out_, bias_;  // in backward, the last two hold gradients
+  Step* const steps_;
+  Rows<Acc> weight_grad_, turned_, patches_, picked_;
+  PairScratch<Acc> scratch_;
+};
+
+}  // namespace
+
+void conv2d(const Conv2d& op, const Launch& launch) {
+  const double work = double(op.batch) * op.down.outputs * op.across.outputs * op.layer.inputs * op.layer.width;
+  if (op.dtype == DType::f32 && !op.backward) {
+    const int count = part_count(launch, launch.threads, work, kWorkPerThread);
+    if (Winograd<2>::pays(op) && Winograd<2>::run(op, count)) return;
+    if (Winograd<3>::pays(op) && Winograd<3>::run(op, count)) return;
+  }
+  // Forward reads pairs of channels as words, straight from the images.
+  const bool pairable = op.backward || (op.channels % 2 == 0 && reinterpret_cast<uintptr_t>(op.x) % 4 == 0);
+  with_arithmetic(op.dtype == DType::bf16 && !pairable ? DType::f32 : op.dtype, [&]<class Acc, bool kPaired>() {
+    using P = Part<Acc, kPaired>;
+    const Phases<P, Conv2d> phases(op, part_count(launch, op.batch, work, kWorkPerThread));
+    phases.run(&P::prepare);
+    phases.run(op.backward ? &P::backward : &P::forward);
+    if (op.backward) phases.run(&P::write_gradients);
+  });
+}
+
+}  // namespace pyrep::PYREP_ISA
