@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import tyro
 from tyro.conf import Positional
 
-from pyrep.agents import METHODS, package_of
+from pyrep.agents import DECIDING, METHODS, package_of
 from pyrep.errors import DivergedError, InputError
 from pyrep.run.typed_files import read_toml, settings_in
 
@@ -30,20 +30,19 @@ def train(arguments: list[str]) -> None:
     parser.add_argument("method", choices=METHODS)
     method = parser.parse_args(arguments[:1]).method
     agent = package_of(method)
-    # These flags decide the defaults of the others.
     early = argparse.ArgumentParser(
         f"pyrep train {method}", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
-    for flag, kind in (("--env", str), ("--preset", str), ("--objects", int)):
-        if flag[2:] in agent.Config.__dataclass_fields__:
-            early.add_argument(flag, type=kind)
+    for name in DECIDING & agent.Config.__dataclass_fields__.keys():
+        early.add_argument(f"--{name}", type=int if name == "objects" else str)
     early.add_argument("--config", type=Path)
     parsed, rest = early.parse_known_args(arguments[1:])
     given = vars(parsed)
     file = given.pop("config", None)
     defaults = agent.configure(**(settings_in(read_toml(file), agent.Config, file) if file else {}) | given)
     about = f"{inspect.getdoc(agent.Config)}\n\n--config FILE.toml reads any of these settings. Flags override it."
-    _show_run(agent.train(tyro.cli(agent.Config, default=defaults, args=rest, prog=early.prog, description=about)))
+    config = tyro.cli(agent.Config, default=defaults, args=rest, prog=early.prog, description=about)
+    _show_run(agent.train(config))
 
 
 def resume(run: Positional[Path], device: str | None = None) -> None:
@@ -142,6 +141,52 @@ def import_checkpoint(
     print(f"The run is in {run}, with actions {package_of(method).load(run).config.actions}")
 
 
+def sweep(
+    file: Annotated[Positional[Path], tyro.conf.arg(metavar="FILE.toml")],
+    out: Path | None = None,
+    address: str | None = None,
+    cpus: int | None = None,
+    gpus: float | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Runs a grid of experiments on Ray. Run it again to finish what is left.
+
+    Args:
+        file: A method and its settings. Each list is an axis of the grid.
+        out: The folder for all runs, which every node must see. Default: the file's own key, or runs/NAME.
+        address: Of a Ray cluster, as HOST:PORT or auto. Default: this machine alone.
+        cpus: Cores for each run. Default: the file's own key, or 1.
+        gpus: Each run's share of a GPU. Default: the file's own key, or 1 if there are GPUs.
+        dry_run: Only list the runs.
+    """
+    from pyrep.sweep.plan import read_plan
+    from pyrep.sweep.scheduler import run_sweep, state_of
+
+    plan = read_plan(file, out=out, cpus=cpus, gpus=gpus)
+    if dry_run:
+        print(*(f"{state_of(plan.out / job.name):9}{plan.out / job.name}" for job in plan.jobs), sep="\n")
+        return
+    tally = run_sweep(plan, address)
+    print(f"{len(tally.finished)} of {len(plan.jobs)} runs are finished, in {plan.out}")
+    if tally.failed:
+        failures = "".join(f"\n  {folder.name}: {cause}" for folder, cause in tally.failed.items())
+        sys.exit(f"pyrep: these failed, and their output is in {plan.out / 'logs'}:{failures}")
+
+
+def report(
+    runs: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="RUN...")], out: Path = Path("report")
+) -> None:
+    """Writes an HTML page, and CSV and Markdown tables.
+
+    Args:
+        runs: Runs, or folders with runs anywhere inside.
+        out: The folder to write in. An earlier report there is replaced.
+    """
+    from pyrep.report import write_report
+
+    print(*write_report(runs, out), sep="\n")
+
+
 def doctor() -> None:
     """Prints what is installed, and checks every op on every device."""
     from pyrep.doctor import main
@@ -153,6 +198,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "resume": resume,
     "eval": evaluate,
+    "sweep": sweep,
+    "report": report,
     "collect": collect,
     "import": import_checkpoint,
     "doctor": doctor,

@@ -1,8 +1,10 @@
 """Rules for everything that pyrep stores: files appear whole, never replace a user's, and carry a format version."""
 
+import csv
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,11 @@ def new_file(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as partial:
         yield partial
+
+
+def commented_csv(file: Traversable) -> list[dict[str, str]]:
+    """A table that ships with pyrep, whose sources stand above it after #."""
+    return list(csv.DictReader(line for line in file.read_text().splitlines() if not line.startswith("#")))
 
 
 def check_format(found: Any, known: int) -> None:

@@ -38,6 +38,10 @@ class TaskReplay:
     def filled_rows(self) -> Tensor:
         return self.rows[: self.count]
 
+    @property
+    def states(self) -> Tensor:
+        return self.filled_rows[..., : self._widths[0]]
+
     def add(self, states: Array, actions: Array, rewards: Array, next_states: Array, terminated: Array) -> None:
         """One transition from each task."""
         row = np.column_stack([states, actions, rewards, next_states, terminated])

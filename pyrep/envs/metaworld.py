@@ -11,15 +11,18 @@ import numpy as np
 from pyrep.extras import from_extra
 
 MAX_STEPS = 500
+MT10 = tuple(
+    f"{name}-v3"
+    for name in (
+        *("reach", "push", "pick-place", "door-open", "drawer-open", "drawer-close"),
+        *("button-press-topdown", "peg-insert-side", "window-open", "window-close"),
+    )
+)
+"""Written out, so that reports need no Meta-World."""
 
 
 def _catalogue() -> Any:
     return from_extra("metaworld", "metaworld.env_dict")
-
-
-def task_names(benchmark: str = "MT50") -> list[str]:
-    """Of MT10 or MT50."""
-    return list(getattr(_catalogue(), f"{benchmark}_V3"))
 
 
 def canonical(name: str) -> str:

@@ -106,6 +106,6 @@ class AttentionMixture(nn.Module):
         if self.top is not None:
             largest = scores.topk(self.top, 1)
             scores = torch.full_like(scores, -torch.inf).scatter(1, largest.indices, largest.values)
-        weights = scores.float().softmax(1).mT
+        weights = scores.softmax(1, dtype=torch.promote_types(scores.dtype, torch.float32)).mT
         weighted = hidden.unflatten(2, (count, -1)) * weights.to(hidden.dtype).contiguous()[..., None]
         return Mixed(self.after(ops.mlp(weighted.flatten(2), [ops.Layer(second)])), weights)

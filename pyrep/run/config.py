@@ -5,6 +5,7 @@ import math
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -26,7 +27,19 @@ Fraction = Annotated[float, Within(0, 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig:
+class Checked:
+    """Refuses any value that its field's type does not allow."""
+
+    def __post_init__(self) -> None:
+        for name, hint in hints_of(type(self)).items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
+
+
+hints_of = cache(partial(typing.get_type_hints, include_extras=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Checked):
     preset: str = "paper"
     """Named settings. Several may be joined with commas, and flags override them."""
     seed: Seed = 1
@@ -39,11 +52,6 @@ class RunConfig:
     """bf16 runs the networks under autocast. Weights and losses stay float32."""
     checkpoint_seconds: Unsigned = 60.0
     """Time between checkpoints, or longer if saving would take over 1% of the run. 0 saves at every step."""
-
-    def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self), include_extras=True)
-        for field in fields(self):
-            object.__setattr__(self, field.name, _checked(field.name, getattr(self, field.name), hints[field.name]))
 
 
 def _checked(name: str, value: Any, hint: Any) -> Any:

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import cached_property
 from itertools import count
 from os import PathLike
@@ -37,7 +36,7 @@ def check_unused(out: Path | None) -> None:
     if out is None or not out.exists():
         return
     if not out.is_dir() or {*out.iterdir()} - {out / ".lock", *out.glob(".*.config.json")}:
-        hint = f", or go on with `pyrep resume {out}`" if (out / "config.json").is_file() else ""
+        hint = f", or go on with `pyrep resume {out}`" if RunFolder.exists(out) else ""
         raise InputError(f"{out} is in use, and a run never overwrites anything: choose another --out{hint}")
 
 
@@ -46,7 +45,9 @@ def as_json(value: Any) -> str:
 
 
 def stored_settings(config: RunConfig) -> dict[str, Any]:
-    return {key: str(value.resolve()) if isinstance(value, Path) else value for key, value in asdict(config).items()}
+    """Without `out`, since a folder may be moved."""
+    settings = {key: value for key, value in vars(config).items() if key != "out"}
+    return {key: str(value.resolve()) if isinstance(value, Path) else value for key, value in settings.items()}
 
 
 class RunFolder:
@@ -64,6 +65,10 @@ class RunFolder:
             raise InputError(f"{self.path} is a run of {self.method}, not of {method}")
         self.step: int | None = self.settings.get("steps")
         """Where the weights that were last loaded come from."""
+
+    @staticmethod
+    def exists(path: Path) -> bool:
+        return (path / "config.json").is_file()
 
     @classmethod
     @contextmanager

@@ -27,6 +27,14 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def is_locked(folder: Path) -> bool:
+    try:
+        with locked(folder):
+            return False
+    except BusyError:
+        return True
+
+
 def _drop_inherited_locks() -> None:
     while _held:
         os.close(_held.pop())

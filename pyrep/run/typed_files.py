@@ -4,9 +4,10 @@ import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 from pyrep.errors import InputError
+from pyrep.run.config import hints_of
 
 _MOST_BYTES = 2**20
 
@@ -37,7 +38,7 @@ def with_plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def settings_in(table: Mapping[str, Any], kind: type, file: Path) -> dict[str, Any]:
     """The table as settings for the config class `kind`. Paths count from the file's own folder."""
-    paths = {name for name, hint in get_type_hints(kind).items() if Path in get_args(hint)}
+    paths = {name for name, hint in hints_of(kind).items() if Path in get_args(hint)}
     return {
         key: file.expanduser().parent / Path(value).expanduser() if key in paths and isinstance(value, str) else value
         for key, value in with_plain_keys(table).items()

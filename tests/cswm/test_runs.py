@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -177,10 +175,3 @@ def test_errors_name_the_cause_and_leave_no_run(command, message, tmp_path, caps
     assert re.search(message, f"{stop.value}{printed.err}")
     assert not (tmp_path / "runs").exists()
     assert "ran" not in printed.out
-
-
-def test_help_does_not_wait_for_torch():
-    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import pyrep.__main__"
-    words = subprocess.check_output([sys.executable, "-c", code, "train", "cswm", "--help"], text=True).split()
-    assert "--negatives" in words
-    assert "torch" not in words

@@ -25,7 +25,9 @@ class Config(RunConfig):
     hold_out: str = ""
     """Tasks that are only evaluated, joined with commas."""
     steps: Count = 2_000_000
-    """Steps in each task. One update follows each."""
+    """Steps in each task."""
+    update_every: Count = 1
+    """Steps between updates."""
     warmup: Natural = 1500
     """Steps of random actions. Their updates are made up for when they end."""
     goals: Count = 50
@@ -78,6 +80,8 @@ class Config(RunConfig):
     """Transitions from each task in an update."""
     replay_per_task: Count = 100_000
     """The most transitions kept from each task."""
+    scale_states: bool = False
+    """Standardise states by their mean and deviation in the warm-up."""
     scale_rewards: bool = False
     """Divide each task's rewards by their running deviation."""
     discount: Fraction = 0.99
@@ -114,15 +118,18 @@ PRESETS: dict[str, dict[str, Any]] = {
     "zero-shot": {"hold_out": "drawer-open-v3,window-open-v3"},
     "fixed-goal": {"goals": 1, "episode_steps": 150},
     "quick": {
-        "steps": 30_000,
-        "warmup": 1000,
-        "episode_steps": 200,
-        "eval_every": 5000,
+        "steps": 100_000,
+        "update_every": 5,
+        "warmup": 2000,
+        "episode_steps": 150,
+        "eval_every": 20_000,
         "width": 192,
         "depth": 2,
         "learning_rate": 1e-3,
-        "discount": 0.97,
-        "temperature": 0.3,
+        "discount": 0.95,
+        "temperature": 0.1,
+        "critic_decay": 0.98,
+        "scale_states": True,
     },
 }
 

@@ -51,7 +51,7 @@ def similarity_figure(agent: Agent) -> Figure:
     figure = Figure(figsize=(1.15 * side * len(panels), side), layout="constrained")
     for axes, (title, vectors) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         units = F.normalize(vectors.double().cpu())
-        _heat_map(axes, (units @ units.T).fill_diagonal_(np.nan), title, _labels(agent), _labels(agent))
+        _heat_map(axes, (units @ units.T).fill_diagonal_(np.nan).numpy(), title, _labels(agent), _labels(agent))
     return figure
 
 
@@ -61,7 +61,7 @@ def attention_figure(agent: Agent, mixture: AttentionMixture, played: Sequence[P
     rows = []
     for context, episodes in zip(agent.context(), played, strict=True):
         states = torch.as_tensor(np.stack(episodes.states), device=context.device)
-        rows.append(mixture(states[None], context[None]).attention[0].mean(0).cpu().numpy())
+        rows.append(mixture(agent.scaled(states)[None], context[None]).attention[0].mean(0).cpu().numpy())
     figure = Figure(figsize=(3.5 + 0.3 * len(rows[0]), 1.4 + 0.22 * len(rows)), layout="constrained")
     columns = [f"encoder {index + 1}" for index in range(len(rows[0]))]
     _heat_map(figure.subplots(), rows, "attention", _labels(agent), columns, aspect="auto", vmin=0)

@@ -63,6 +63,26 @@ class Film(nn.Module):
         return states, None
 
 
+class StateScaler(nn.Module):
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(size))
+
+    def fit(self, states: Tensor) -> None:
+        deviations, centre = torch.std_mean(states.flatten(0, -2), 0, correction=0)
+        # Random play leaves some objects at rest, and their coordinates must not blow up once they move.
+        floor = deviations.square().mean().sqrt() / 4
+        self.centre.copy_(centre)
+        self.scale.copy_(deviations.clamp(min=floor).where(floor > 0, 1))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return (states - self.centre).div_(self.scale)
+
+
 class Agent(nn.Module):
     """Its methods take [T, B, ...] for a slice of T of its tasks."""
 
@@ -80,6 +100,7 @@ class Agent(nn.Module):
         else:
             size = tasks if config.context == "one-hot" else 0
             self.context = Constant(torch.eye(tasks, size))
+        self.scaler = StateScaler(spaces.states) if config.scale_states else None
         self.encoder: nn.Module | None = None
         if config.encoder == "mixture":
             count = config.encoders or (6 if tasks <= 10 else 10)
@@ -93,8 +114,12 @@ class Agent(nn.Module):
         self.critics = new_network(config, 2, tasks, features + spaces.actions, config.critic_width or config.width, 1)
         self.log_temperatures = nn.Parameter(torch.full((tasks,), math.log(config.temperature)))
 
+    def scaled(self, states: Tensor) -> Tensor:
+        return states if self.scaler is None else self.scaler(states)
+
     def features(self, states: Tensor, context: Tensor, encoder: nn.Module | None = None) -> Tensor:
         """What the actor and the critics see. `encoder` stands in for the agent's own."""
+        states = self.scaled(states)
         if self.encoder is not None:
             states = (encoder or self.encoder)(states, context)[0]
         return torch.cat([states, context.to(states.dtype)[:, None].expand(-1, states.shape[1], -1)], 2)

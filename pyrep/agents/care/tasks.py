@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Task(NamedTuple):
     """Builds its Gymnasium environment. Without this, the name is a Meta-World task or a Gymnasium id."""
 
 
+@cache
 def _shipped() -> dict[str, str]:
     return read_toml(DESCRIPTIONS)
 
@@ -43,8 +44,8 @@ def _spelt(name: str) -> str:
 
 def _names(listing: str) -> list[str]:
     parts = [part.strip() for part in listing.split(",") if part.strip()]
-    groups = [metaworld.task_names(p.upper()) if p.upper() in ("MT10", "MT50") else [_spelt(p)] for p in parts]
-    return [name for group in groups for name in group]
+    benchmarks = {"MT10": metaworld.MT10, "MT50": tuple(_shipped())}
+    return [name for part in parts for name in benchmarks.get(part.upper()) or [_spelt(part)]]
 
 
 def _tidy(text: str) -> str:

@@ -64,7 +64,10 @@ class CareTraining(Training):
     def step(self, monitor: Monitor) -> None:
         learner, episodes = self.learner, self.episodes
         learning = monitor.step >= max(1, self.config.warmup)
-        while learning and learner.updates < monitor.step - 1:  # those that the warm-up left out
+        due = -(-monitor.step // self.config.update_every) if learning else 0
+        if due and not learner.updates and self.model.scaler is not None:
+            self.model.scaler.fit(learner.replay.states)
+        while learner.updates < due - 1:  # those that the warm-up left out
             self._update(monitor)
             monitor.pause_point()
         states = episodes.states.copy()
@@ -73,7 +76,7 @@ class CareTraining(Training):
         else:
             actions = episodes.random.uniform(-1, 1, (len(states), self.pool.action_size)).astype(np.float32)
         episodes.begin(actions)
-        if learning:
+        if learner.updates < due:
             self._update(monitor)
         steps, returns = episodes.end()
         next_states, rewards, terminated = (np.array(column) for column in list(zip(*steps, strict=True))[:3])

@@ -135,6 +135,6 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 
 def configure(**settings: Any) -> Config:
     """The settings of `env` and `preset`, overridden by any others that are given."""
-    env = settings.get("env") if settings.get("env") in _PAPER else None
+    env = settings.get("env") if settings.get("env") in list(_PAPER) else None
     base = _PAPER[env] | ({"slots": settings["objects"]} if settings.get("objects") else {})
     return build_config(Config, base, _VARIANTS | {"quick": _QUICK[env]}, settings)
