@@ -16,7 +16,8 @@ class ContextEncoder(nn.Module):
     Args:
         vectors: [tasks, E]. They are a buffer, and never train.
         size: Of a context, and of the hidden layer.
-        standardise: Centre the vectors and scale them to unit variance. A language model's may all but coincide.
+        standardise: Centre the vectors, and scale them to the length of `size` standard normal numbers. A language
+            model's all but coincide otherwise.
         fitted: How many of the first tasks give that centre and scale. By default all do.
     """
 
@@ -30,8 +31,9 @@ class ContextEncoder(nn.Module):
             raise ValueError(f"vectors must have shape [tasks, E], not {list(vectors.shape)}")
         vectors = vectors.detach().to(torch.get_default_dtype(), copy=True)
         centre = vectors[:fitted].mean(0) * standardise
-        # One scale for all components, since a few tasks say little about each one's own.
-        spread = (vectors[:fitted] - centre).square().mean().sqrt() * standardise
+        # One scale for all components, since a few tasks say little about each one's own. At unit variance, each of
+        # Adam's steps would move the first layer's outputs by E times its rate, and the contexts would blow up.
+        spread = ((vectors[:fitted] - centre).square().sum(1).mean() / size).sqrt() * standardise
         self.register_buffer("vectors", vectors)
         self.register_buffer("centre", centre)
         self.register_buffer("scale", spread.where(spread > 1e-5 * vectors.abs().mean(), 1))

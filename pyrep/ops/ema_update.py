@@ -46,8 +46,13 @@ class EmaLists:
         _update(*self._lists, decay, self._plan)
 
     def update_if_unchanged(self, decay: float) -> bool:
-        """False, with nothing done, if any tensor has changed its memory, layout, dtype or device."""
+        """False, with nothing done, if any tensor has changed its memory, layout, dtype or device.
+
+        Also under a tracer or a tensor mode, which must see the registered op.
+        """
         profiled = torch._C._autograd._profiler_enabled()
+        if not (profiled or unobserved()):
+            return False
         with torch.profiler.record_function("pyrep::ema_update_") if profiled else nullcontext():
             return _run_directly(*self._lists, checked_decay(decay), None, self._plan)
 

@@ -50,6 +50,8 @@ class RunConfig(Checked):
     """cpu, cuda, cuda:N, or auto for a GPU if there is one."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """bf16 runs the networks under autocast. Weights and losses stay float32."""
+    cuda_graph: bool = False
+    """On a GPU, replay each update as one CUDA graph. This has not yet been checked on real hardware."""
     checkpoint_seconds: Unsigned = 60.0
     """Time between checkpoints, or longer if saving would take over 1% of the run. 0 saves at every step."""
 

@@ -13,24 +13,30 @@ from tqdm import tqdm
 
 from pyrep.errors import DivergedError
 from pyrep.run.log import Log
+from pyrep.run.stopwatch import timed
 
 _ROWS_PER_RUN = 200
 _SECONDS_PER_PLAIN_LINE = 10
 
 
 class Monitor:
-    checkpointed = ("step", "log", "wall_s", "window", "update_medians", "update_seconds")
+    checkpointed = ("step", "reviewed", "log", "wall_s", "window", "update_medians", "update_seconds")
 
-    def __init__(self, log: Log, total: int, started: float, may_pause: Callable[[], None]) -> None:
+    def __init__(
+        self, log: Log, total: int, device: torch.device, started: float, may_pause: Callable[[], None]
+    ) -> None:
         """`started` is when this process began on the run, by `time.perf_counter`."""
         self.log, self.total, self._started, self._may_pause = log, total, started, may_pause
         self.step = 0
         """How many are done."""
+        self.reviewed = 0
+        """The last step whose row was written, or found not to be due."""
         self.window: dict[str, list[float]] = {}
         self.update_seconds: list[float] = []
         self.update_medians: list[float] = []
         """One for each row of the log, so that a checkpoint does not grow with the run."""
-        self._earlier_seconds, self._shown = 0.0, ""
+        self._earlier_seconds, self._shown, self._device = 0.0, "", device
+        self._unread: tuple[list[str], Tensor, Callable[[], float]] | None = None
 
     @property
     def wall_s(self) -> float:
@@ -53,20 +59,28 @@ class Monitor:
         self._bar.close()
 
     def advance(self) -> None:
+        self._read_update()
         self.step += 1
         self._bar.update()
 
     def pause_point(self) -> None:
         """Call wherever the state is whole. The run may be saved here, and may stop."""
+        self._read_update()
         self._show()
         self._may_pause()
 
     def update(self, update: Callable[[], Mapping[str, Tensor]]) -> None:
-        """Runs and times one update, which returns its losses."""
-        start = time.perf_counter()
-        terms = update()
-        values = dict(zip(terms, torch.stack([term.detach().float() for term in terms.values()]).tolist(), strict=True))
-        self.update_seconds.append(time.perf_counter() - start)
+        """Starts one update, which returns its losses. They are read later, so that a GPU works meanwhile."""
+        self._read_update()
+        terms, seconds = timed(update, self._device)
+        self._unread = list(terms), torch.stack([term.detach().float() for term in terms.values()]), seconds
+
+    def _read_update(self) -> None:
+        if self._unread is None:
+            return
+        (names, terms, seconds), self._unread = self._unread, None
+        values = dict(zip(names, terms.tolist(), strict=True))
+        self.update_seconds.append(seconds())
         for name, value in values.items():
             if not math.isfinite(value):
                 raise DivergedError(f"{name} became {value} at step {self.step + 1}. A lower learning rate may help.")
@@ -79,6 +93,7 @@ class Monitor:
 
     def write_row(self, scores: Mapping[str, float]) -> None:
         """If there are scores, or if one is due."""
+        self.reviewed = self.step
         due = self.step % math.ceil(self.total / _ROWS_PER_RUN) == 0 or self.step == self.total
         if not (scores or (due and self.window)):
             return

@@ -87,7 +87,7 @@ class _Loop:
                 RunFolder.create(training.method, training.name, training.config, training.facts)
             )
             folder.check_facts(training.facts)
-            self.monitor = Monitor(Log(folder.path), training.config.steps, self._started, self._may_pause)
+            self.monitor = Monitor(Log(folder.path), self._config.steps, self._device, self._started, self._may_pause)
             self._restore()
             self._train()
             folder.checkpoints.save_weights(self.model.eval().state_dict())
@@ -107,7 +107,8 @@ class _Loop:
         self._signals.hold()
         with monitor:
             while True:
-                monitor.write_row(self.training.review(monitor))
+                if monitor.reviewed < monitor.step:
+                    monitor.write_row(self.training.review(monitor))
                 if monitor.step == monitor.total:
                     break
                 monitor.pause_point()

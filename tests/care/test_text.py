@@ -7,7 +7,8 @@ from pyrep.agents.care import text
 from pyrep.agents.care.config import DEFAULT_TEXT_MODEL
 from pyrep.agents.care.tasks import find_tasks
 from pyrep.errors import InputError
-from tests.care.toy import SHIPPED, SMALL, echo_tasks
+from tests.care.toy import SHIPPED, echo_tasks
+from tests.learners import SMALL_CARE
 
 SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -31,7 +32,7 @@ def test_another_model_by_name_or_folder(tmp_path):
     for kind in (transformers.AutoTokenizer, transformers.AutoModel):
         kind.from_pretrained(SMALL_MODEL).save_pretrained(tmp_path / "model")
     tasks = [task._replace(description=f"Say the {task.name} thing.") for task in echo_tasks()]
-    config = care.configure(text_model=str(tmp_path / "model"), steps=3, warmup=1, out=tmp_path / "run", **SMALL)
+    config = care.configure(text_model=str(tmp_path / "model"), steps=3, warmup=1, out=tmp_path / "run", **SMALL_CARE)
     care.train(config, tasks)
     expected = text.embed([task.description for task in tasks], SMALL_MODEL)
     assert expected.shape == (2, 384)

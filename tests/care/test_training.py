@@ -12,9 +12,17 @@ from pyrep.agents.care.playing import Episodes
 from pyrep.cli import main
 from pyrep.envs.pool import Pool
 from pyrep.errors import InputError
-from tests.care.toy import SHIPPED, SMALL, Echo, echo_tasks
+from tests.care.toy import SHIPPED, Echo, echo_tasks
+from tests.learners import SMALL_CARE
 
-BRIEF = SMALL | {"steps": 170, "warmup": 40, "eval_episodes": 20, "learning_rate": 4e-3, "temperature": 0.05}
+BRIEF = SMALL_CARE | {
+    "steps": 170,
+    "update_every": 1,
+    "warmup": 40,
+    "eval_episodes": 20,
+    "learning_rate": 4e-3,
+    "temperature": 0.05,
+}
 BLIND = ("sac", "pcgrad")
 
 
@@ -92,7 +100,7 @@ def test_gymnasium_ids_with_a_file_of_descriptions(tmp_path):
         ("--env CartPole-v1 --preset sac", "bounded continuous actions"),
         ("--env Pendulum-v1,MountainCarContinuous-v0 --preset sac --workers 2", "same sizes of state and action"),
         ("--env Pendulum-v1 --preset sac --width 1000000", "GB for the model"),
-        ("--context none", "needs a text or table context"),
+        ("--preset sac,film", "needs a text or table context"),
     ],
 )
 def test_errors_name_the_cause_and_leave_no_run(flags, message, tmp_path):

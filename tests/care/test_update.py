@@ -9,7 +9,7 @@ from pyrep.agents.care import pcgrad
 from pyrep.agents.care.config import PRESETS
 from pyrep.data.task_replay import TaskReplay
 from pyrep.nn.ensemble import EVERY
-from tests.care.toy import learner_for
+from tests.learners import care_learner
 
 SETTINGS = [
     *({"preset": name} for name in PRESETS if name not in ("zero-shot", "fixed-goal")),
@@ -29,7 +29,7 @@ def moved_by(learner, step):
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_each_loss_moves_just_its_own_parameters(settings):
-    learner = learner_for(**settings)
+    learner = care_learner(**settings)
 
     def named(*parts):
         return {name for name, _ in learner.agent.named_parameters() if name.split(".")[0] in parts}
@@ -40,7 +40,7 @@ def test_each_loss_moves_just_its_own_parameters(settings):
 
 
 def test_targets_move_at_their_own_rates():
-    learner = learner_for(learning_rate=0.1)
+    learner = care_learner(learning_rate=0.1)
     before = copy.deepcopy(learner.agent)
     learner.update()
     for part, rate in (("critics", 0.005), ("encoder", 0.05)):
@@ -50,7 +50,7 @@ def test_targets_move_at_their_own_rates():
 
 
 def test_log_probabilities_are_those_of_a_squashed_gaussian():
-    agent, features = learner_for(preset="sac").agent, torch.randn(3, 50, 5)
+    agent, features = care_learner(preset="sac").agent, torch.randn(3, 50, 5)
     agent.actor.mlps.biases[-1].data[:, 2:] = 1  # deviations near 1, so that tanh matters
     actions, log_probabilities = agent.sample(features, EVERY)
     mean, log_deviation = (tensor.double() for tensor in agent.policy(features, EVERY))
@@ -61,7 +61,7 @@ def test_log_probabilities_are_those_of_a_squashed_gaussian():
 
 
 def test_gradients_are_those_of_sacs_losses():
-    learner = learner_for(learning_rate=1e-12, discount=0.9)
+    learner = care_learner(learning_rate=1e-12, discount=0.9)
     agent, batch, target = learner.agent, learner.replay.sample(32), learner.targets
     with torch.no_grad():
         agent.log_temperatures.copy_(torch.tensor([-1.0, 0, -2]))
@@ -105,7 +105,7 @@ def test_pcgrad_matches_its_formula(tasks):
 
 
 def test_pcgrad_is_given_each_tasks_own_gradient(monkeypatch):
-    learner, seen = learner_for(preset="pcgrad", learning_rate=1e-12), []
+    learner, seen = care_learner(preset="pcgrad", learning_rate=1e-12), []
     agent, batch, combined = learner.agent, learner.replay.sample(32), pcgrad.combined
     batch.rewards[0] += 50  # so that the tasks conflict
     monkeypatch.setattr(pcgrad, "combined", lambda rows, order: seen.append(order) or combined(rows, order))
@@ -122,7 +122,7 @@ def test_pcgrad_is_given_each_tasks_own_gradient(monkeypatch):
 
 @pytest.mark.parametrize("preset", ["paper", "multi-head", "soft-modularization", "single-task", "film"])
 def test_one_task_acts_as_it_does_among_all(preset):
-    agent, states = learner_for(preset=preset).agent, np.random.default_rng(0).normal(size=(3, 5))
+    agent, states = care_learner(preset=preset).agent, np.random.default_rng(0).normal(size=(3, 5))
     alone = [agent.act(state, name) for state, name in zip(states, "abc", strict=True)]
     np.testing.assert_allclose(alone, agent.act(states), atol=1e-6)
 

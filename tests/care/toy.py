@@ -4,17 +4,12 @@ from functools import partial
 
 import gymnasium
 import numpy as np
-import torch
 
 from pyrep.agents import care
-from pyrep.agents.care.model import Spaces
 from pyrep.agents.care.text import DESCRIPTIONS
-from pyrep.agents.care.update import Learner
-from pyrep.data.task_replay import TaskReplay
 from pyrep.run.typed_files import read_toml
 
 SHIPPED = read_toml(DESCRIPTIONS)
-SMALL = {"width": 32, "depth": 2, "context_size": 16, "module_width": 16, "modules": 2, "batch_per_task": 32}
 
 
 class Echo(gymnasium.Env):
@@ -44,14 +39,3 @@ def echo_tasks(**options):
     texts = SHIPPED["door-open-v3"], SHIPPED["door-close-v3"]
     pairs = zip(("same", "opposite"), texts, (1, -1), strict=True)
     return [care.Task(name, text, partial(Echo, sign, **options)) for name, text, sign in pairs]
-
-
-def learner_for(device="cpu", **settings):
-    torch.manual_seed(0)
-    config, random = care.configure(**SMALL | settings), np.random.default_rng(0)
-    replay = TaskReplay(40, 3, 5, 2, scale_rewards=False, device=torch.device(device))
-    for _ in range(40):
-        states, next_states = random.normal(size=(2, 3, 5))
-        replay.add(states, random.uniform(-1, 1, (3, 2)), random.normal(size=3), next_states, random.random(3) < 0.2)
-    agent = care.Agent(config, Spaces(5, 2, dict.fromkeys("abc", ""), 3, 12), torch.randn(3, 12))
-    return Learner(agent.to(device), replay)

@@ -16,7 +16,7 @@ EPISODES = Episodes(FRAMES, np.array(LENGTHS), np.array([10 * e + t for e, n in 
 
 def draws(count, **settings):
     sampler = Sampler(EPISODES, cswm.configure(batch_size=4, **settings), torch.device("cpu"))
-    parts = zip(*(sampler.draw()[:4] for _ in range(count)), strict=True)
+    parts = zip(*(sampler.advance() or sampler.batch()[:4] for _ in range(count)), strict=True)
     return [None if part[0] is None else torch.cat(part).squeeze().long() for part in parts]
 
 

@@ -13,8 +13,9 @@ from pyrep.agents import mpr
 from pyrep.agents.mpr.config import PRESETS
 from pyrep.agents.mpr.model import Noise, Spaces
 from pyrep.agents.mpr.scores import metrics_of
-from pyrep.agents.mpr.update import Learner, new_replay, projected
+from pyrep.agents.mpr.update import projected
 from pyrep.cli import main
+from tests.learners import mpr_learner
 
 
 class Signals(gymnasium.Env):
@@ -39,18 +40,6 @@ class Signals(gymnasium.Env):
 gymnasium.register("Signals-v0", Signals, max_episode_steps=10)
 
 
-def learner_for(device="cpu", **settings):
-    torch.manual_seed(0)
-    config, random = (
-        mpr.configure(**{"frame_size": 44, "hidden": 16, "batch_size": 8} | settings),
-        np.random.default_rng(0),
-    )
-    replay = new_replay(config, (44, 44, 1), 60, torch.device(device))
-    for step in range(60):
-        replay.add(random.integers(256, size=(44, 44, 1), dtype=np.uint8), step % 3, step % 4 == 0, step % 17 == 16)
-    return Learner(mpr.Agent(config, Spaces(1, 3)).to(device), replay)
-
-
 def test_solves_a_tiny_pixel_game(tmp_path):
     sizes = {
         "frame_size": 36,
@@ -68,7 +57,7 @@ def test_solves_a_tiny_pixel_game(tmp_path):
 
 @pytest.mark.parametrize("settings", [*({"preset": name} for name in PRESETS), {"precision": "bf16"}], ids=str)
 def test_every_trainable_parameter_moves_and_no_momentum_one_gets_a_gradient(settings):
-    learner = learner_for(**settings)
+    learner = mpr_learner(**settings)
     agent, before = learner.agent, copy.deepcopy(learner.agent)
     assert all(value.isfinite() for _ in range(2) for value in learner.update().values())
     for (name, new), old in zip(agent.named_parameters(), before.parameters(), strict=True):
@@ -81,7 +70,7 @@ def test_native_and_reference_ops_give_the_same_losses(monkeypatch, request):
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
 
     def losses():
-        learner = learner_for(learning_rate=1e-3, decay=0.5)
+        learner = mpr_learner(learning_rate=1e-3, decay=0.5)
         return [learner.update() for _ in range(5)]
 
     native = losses()
@@ -92,14 +81,14 @@ def test_native_and_reference_ops_give_the_same_losses(monkeypatch, request):
 
 def test_an_update_reads_nothing_back():
     """Meta tensors have no values, so any read would raise."""
-    learner = learner_for("meta")
+    learner = mpr_learner("meta")
     batch = learner.replay.sample(8)
     assert learner.losses(batch)[0].is_meta
     learner.replay.prioritise(batch.entries, batch.returns)
 
 
 def test_gradients_are_clipped():
-    learner = learner_for(max_grad_norm=1e-3)
+    learner = mpr_learner(max_grad_norm=1e-3)
     assert learner.update()["grad_norm"] > 0.01
     first_moments = [state["exp_avg"] for state in learner.optimiser.state.values()]
     assert torch.nn.utils.get_total_norm(first_moments) == pytest.approx(0.1 * 1e-3, rel=1e-3)

@@ -10,7 +10,8 @@ from pyrep.agents.mpr.scores import metrics_of, published_scores
 from pyrep.cli import main
 from pyrep.errors import InputError
 from pyrep.report import write_report
-from tests.care.toy import SMALL, echo_tasks
+from tests.care.toy import echo_tasks
+from tests.learners import SMALL_CARE
 
 NAME, DESCRIPTION = "=1+1 <b>$x_{$|", '</td><script>alert("é")</script>'
 
@@ -39,7 +40,7 @@ def runs(tmp_path_factory):
     root, (first, second) = tmp_path_factory.mktemp("runs"), echo_tasks()
     tasks, brief = [first._replace(name=NAME, description=DESCRIPTION), second], {"steps": 8, "warmup": 2}
     for seed in (1, 2):
-        care.train(care.configure(context="table", seed=seed, out=root / f"care/{seed}", **brief, **SMALL), tasks)
+        care.train(care.configure(context="table", seed=seed, out=root / f"care/{seed}", **brief, **SMALL_CARE), tasks)
     cswm.train(cswm.configure(env="shapes", preset="quick", episodes=2, eval_episodes=9, steps=3, out=root / "cswm"))
     sizes = {"steps": 40, "warmup": 36, "eval_episodes": 1, "max_episode_steps": 20, "hidden": 8, "batch_size": 2}
     mpr.train(mpr.configure(env="pong", out=root / "mpr", **sizes))

@@ -90,7 +90,7 @@ class CareTraining(Training):
 
     def review(self, monitor: Monitor) -> Mapping[str, float]:
         due = monitor.step % self.config.eval_every == 0 or monitor.step == monitor.total
-        if not (self.config.eval_episodes and due and monitor.step > (self.history[-1]["step"] if self.history else 0)):
+        if not (self.config.eval_episodes and due):
             return {}
         self._played = self.evaluation.play(monitor.pause_point)
         self.episodes.restored()

@@ -10,6 +10,7 @@ from pyrep.agents.care.model import Agent
 from pyrep.data.task_replay import TaskReplay, Transitions
 from pyrep.nn import EMA
 from pyrep.run.device import autocast
+from pyrep.run.graphs import replayed
 
 Rows = Callable[[slice], tuple[Tensor, ...]]
 """For a slice of the tasks: each one's loss, and then whatever else is wanted from each."""
@@ -34,8 +35,9 @@ class Learner:
             for parameters in (self.critic_parameters, [*self.actor_parameters, agent.log_temperatures])
         )
         self._task_gradients: Tensor | None = None
+        self.update = replayed(self._update, [self.critic_optimiser, self.actor_optimiser], enabled=config.cuda_graph)
 
-    def update(self) -> dict[str, Tensor]:
+    def _update(self) -> dict[str, Tensor]:
         batch = self.replay.sample(self.config.batch_per_task)
         logged = self.update_critics(batch) | self.update_actor(batch)
         for target in self.targets.values():
@@ -73,9 +75,8 @@ class Learner:
                 features = agent.features(batch.states[tasks], agent.context()[tasks])
             actions, log_probabilities = agent.sample(features, tasks)
             entropy = -log_probabilities.mean(1)
-            return -temperatures[tasks] * entropy - agent.values(features.detach(), actions, tasks).amin(0).mean(
-                1
-            ), entropy
+            value = agent.values(features.detach(), actions, tasks).amin(0).mean(1)
+            return -temperatures[tasks] * entropy - value, entropy
 
         for parameter in self._q_parameters:  # so that no time goes to their gradients
             parameter.requires_grad_(False)

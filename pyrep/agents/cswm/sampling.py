@@ -37,27 +37,33 @@ class Sampler:
         self.size = min(config.batch_size, episodes.transitions)
         self.queue = self.episode_of[:0]
         self.ascending_lengths, self.by_length = self.lengths.sort()
+        self._chosen = self.episode_of.new_empty(4, self.size)
+        self._has_negatives = config.negatives not in ("shuffled", "all") and config.objective == "contrastive"
 
-    def draw(self) -> Batch:
+    def advance(self) -> None:
+        """Chooses the next batch. An epoch's end changes shapes, so this part stays outside a CUDA graph."""
         if len(self.queue) < self.size:
             self.queue = torch.cat([self.queue, self._permutation(len(self.episode_of))])
         transitions, self.queue = self.queue[: self.size], self.queue[self.size :]
         episodes = self.episode_of[transitions]
         frames = transitions + episodes  # each earlier episode has one more frame than transitions
-        negatives = self.negatives_for(frames + (self.config.anchor == "next"), episodes)
+        anchors = frames + (self.config.anchor == "next")
+        negatives = self._negatives_for(anchors, episodes) if self._has_negatives else anchors
+        torch.stack([transitions, frames, negatives, self._permutation(self.size)], out=self._chosen)
+
+    def batch(self) -> Batch:
+        transitions, frames, negatives, shuffle = self._chosen
         return Batch(
             self.frames.index_select(0, frames),
             None if self.actions is None else self.actions[transitions],
             self.frames.index_select(0, frames + 1),
-            None if negatives is None else self.frames.index_select(0, negatives),
-            self._permutation(self.size),
+            self.frames.index_select(0, negatives) if self._has_negatives else None,
+            shuffle,
         )
 
-    def negatives_for(self, anchors: Tensor, episodes: Tensor) -> Tensor | None:
+    def _negatives_for(self, anchors: Tensor, episodes: Tensor) -> Tensor:
         """Frame indices, after Biza, van der Pol and Kipf (2021)."""
         kind = self.config.negatives
-        if kind in ("shuffled", "all") or self.config.objective != "contrastive":
-            return None
         first, lengths = self.first_frames[episodes], self.lengths[episodes]
         times = anchors - first
         if kind == "time-aligned":

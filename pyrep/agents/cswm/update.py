@@ -1,5 +1,8 @@
 """The losses, and one training update."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +11,7 @@ from pyrep import ops
 from pyrep.agents.cswm.model import WorldModel
 from pyrep.agents.cswm.sampling import Batch, Sampler
 from pyrep.run.device import autocast
+from pyrep.run.graphs import replayed
 
 Losses = dict[str, Tensor]
 
@@ -73,18 +77,25 @@ class Learner:
 
     def __init__(self, model: WorldModel, sampler: Sampler) -> None:
         self.model, self.sampler, self.config = model, sampler, model.config
-        self.optimiser = torch.optim.Adam(model.parameters(), self.config.learning_rate, fused=True)
-        self.updates = 0
+        self.updates, self._rate = 0, torch.tensor(self.config.learning_rate, device=sampler.device)
+        self.optimiser = torch.optim.Adam(model.parameters(), self._rate, fused=True)
+        self._phases = [
+            replayed(partial(self._descend, loss), [self.optimiser], enabled=self.config.cuda_graph)
+            for loss in PHASES[self.config.objective]
+        ]
 
     def update(self) -> Losses:
-        config, phases = self.config, PHASES[self.config.objective]
-        phase, progress = divmod(self.updates * len(phases), config.steps)
+        config = self.config
+        phase, progress = divmod(self.updates * len(self._phases), config.steps)
         remaining = 1 - progress / config.steps
-        self.optimiser.param_groups[0]["lr"] = config.learning_rate * min(1, remaining / (config.decay_share or 1e-9))
+        self._rate.fill_(config.learning_rate * min(1, remaining / (config.decay_share or 1e-9)))
         self.updates += 1
+        self.sampler.advance()
+        return self._phases[phase]()
 
-        with autocast(self.sampler.device, config.precision):
-            losses = phases[phase](self.model, self.sampler.draw())
+    def _descend(self, loss: Callable[[WorldModel, Batch], Losses]) -> Losses:
+        with autocast(self.sampler.device, self.config.precision):
+            losses = loss(self.model, self.sampler.batch())
         self.optimiser.zero_grad()
         torch.autograd.backward(list(losses.values()))
         self.optimiser.step()

@@ -7,6 +7,7 @@ from pyrep.agents.mpr.config import Config
 from pyrep.agents.mpr.model import Agent, Views
 from pyrep.data.frame_replay import FrameReplay, Windows
 from pyrep.run.device import autocast
+from pyrep.run.graphs import replayed
 
 
 def new_replay(config: Config, frame_shape: tuple[int, ...], capacity: int, device: torch.device) -> FrameReplay:
@@ -59,6 +60,7 @@ class Learner:
         )
         self.progress = torch.zeros((), device=replay.frames.device)
         """From 0 at the first update to 1 at the last."""
+        self.update = replayed(self._update, [self.optimiser], enabled=self.config.cuda_graph)
 
     def losses(self, batch: Windows) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The total loss, each sample's KL divergence from its target, and what to log."""
@@ -86,7 +88,7 @@ class Learner:
             logged |= {"prediction_loss": prediction.loss, "latent_spread": prediction.spread}
         return loss, cross_entropy.detach() + torch.xlogy(target, target).sum(1), logged
 
-    def update(self) -> dict[str, Tensor]:
+    def _update(self) -> dict[str, Tensor]:
         config, batch = self.config, self.replay.sample(self.config.batch_size)
         with autocast(batch.entries.device, config.precision):
             loss, divergence, logged = self.losses(batch)
