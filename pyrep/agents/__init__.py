@@ -10,7 +10,7 @@ from pyrep.run.folder import stored_settings
 METHODS = ("cswm", "mpr", "care")
 DECIDING = ("env", "preset", "objects")
 """The settings that decide the defaults of the others."""
-_INCIDENTAL = ("seed", "device", "cuda_graph", "checkpoint_seconds", "workers")
+_INCIDENTAL = ("seed", "device", "graph", "checkpoint_seconds", "workers")
 
 
 def package_of(method: str) -> Any:

@@ -27,6 +27,8 @@ Tensors = Sequence[Tensor | None]
 Options = tuple[Any, ...]
 
 library = torch.library.Library("pyrep", "DEF")
+KERNELS: dict[Any, Callable[..., Any]] = {}
+"""What each registered op runs on plain tensors, for callers that need no dispatcher."""
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _Keys = torch._C.DispatchKey
@@ -128,7 +130,9 @@ class Op(ABC):
         for device in ("CPU", "CUDA"):
             library.impl(name, _disable_dynamo(kernel), device)
         torch.library.register_fake(f"pyrep::{name}", fake, lib=library)
-        return getattr(torch.ops.pyrep, name).default
+        registered = getattr(torch.ops.pyrep, name).default
+        KERNELS[registered] = kernel
+        return registered
 
     def __call__(self, tensors: Any, *options: Any) -> Tensor:
         if not _backend.has_kernel(tensors[0]):

@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 
 from pyrep.ops import _backend
 from pyrep.ops._checks import check_device, check_float, check_like, check_number
-from pyrep.ops._op import dense, is_wrapper, library, unobserved
+from pyrep.ops._op import KERNELS, dense, is_wrapper, library, unobserved
 from pyrep.ops._precision import widened
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -205,3 +205,4 @@ library.impl("ema_update_", _disable_dynamo(torch.no_grad()(_kernel)), "Composit
 library.impl("ema_update_", torch.library.fallthrough_kernel, "Negative")  # `dense` resolves lazy negation
 torch.library.register_fake("pyrep::ema_update_", lambda *arguments: None, lib=library)
 _registered = torch.ops.pyrep.ema_update_.default
+KERNELS[_registered] = _kernel

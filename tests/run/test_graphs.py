@@ -2,13 +2,15 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from pyrep.agents.cswm.extractor import Extractor
 from pyrep.agents.cswm.update import Learner as CswmLearner
 from pyrep.agents.mpr.update import Learner as MprLearner
-from pyrep.run.graphs import EAGER_CALLS
+from pyrep.errors import InputError
+from pyrep.run.graphs import replayed
 from tests.learners import add_frames, add_transitions, care_learner, cswm_learner, mpr_learner
 
 CASES = {
@@ -40,29 +42,15 @@ def without_counters(history, weights):
     return history, {name: tensor for name, tensor in weights.items() if not name.endswith("calls")}
 
 
-def recorded(update, *_, **__):
-    """As a CUDA graph does, this fixes shapes, Python's values and which tensors are used, and refuses any read."""
-    calls, graphs = itertools.count(), []
-
-    def call():
-        if (number := next(calls)) < EAGER_CALLS:
-            return update()
-        if number > EAGER_CALLS:
-            with torch.no_grad():
-                return graphs[0]()
-        outputs = {}
-        graphs.append(make_fx(lambda: outputs.update(update()) or outputs)())
-        return outputs
-
-    return call
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_a_recording_trains_as_the_update_does(case, monkeypatch):
+    """As a CUDA graph does, it fixes shapes, Python's values and which tensors are used, and refuses any read."""
     make, settings = CASES[case]
-    expected = train(make(**settings))
-    monkeypatch.setattr(f"pyrep.agents.{case.split('-')[0]}.update.replayed", recorded)
-    torch.testing.assert_close(without_counters(*train(make(**settings))), without_counters(*expected))
+    forward = Extractor.forward  # with float images, it takes the route that it takes on a GPU
+    monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
+    eager = train(make(graph="off", **settings))
+    monkeypatch.setattr("pyrep.agents.cswm.update.replayed", lambda *arguments: replayed(*arguments[:2], "on"))
+    torch.testing.assert_close(without_counters(*train(make(**settings))), without_counters(*eager))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -70,5 +58,23 @@ def test_a_recording_trains_as_the_update_does(case, monkeypatch):
 def test_a_cuda_graph_trains_as_the_update_does(case):
     make, settings = CASES[case]
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        eager, graph = (train(make("cuda", cuda_graph=on, **settings)) for on in (False, True))
-    torch.testing.assert_close(without_counters(*graph), without_counters(*eager), rtol=1e-3, atol=1e-4)
+        eager, graph = (without_counters(*train(make("cuda", graph=graph, **settings))) for graph in ("off", "on"))
+    torch.testing.assert_close(graph, eager, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda weight, call: weight * weight.item(),
+        lambda weight, call: weight * call,
+        lambda weight, call: weight * torch.from_numpy(np.random.default_rng(call).random(1)),
+        lambda weight, call: weight.sin() if call % 2 else weight.cos(),
+    ],
+    ids=["a read", "a schedule", "new data", "a branch"],
+)
+def test_an_update_that_cannot_be_replayed_is_refused(loss):
+    weight, calls = torch.ones(1, requires_grad=True), itertools.count()
+    update = replayed(lambda: {"loss": loss(weight, next(calls))}, [torch.optim.SGD([weight])], "auto")
+    with pytest.raises(InputError, match="--graph off"):
+        for _ in range(3):
+            update()

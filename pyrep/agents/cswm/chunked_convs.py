@@ -149,9 +149,8 @@ class _ChunkedConvs(torch.autograd.Function):
 def _chunks(frames: Tensor, convs: Any) -> Iterator[slice]:
     channels = max(frames.shape[1], convs[0].out_channels // convs[0].stride[0] ** 2)
     most = max(1, CHUNK_ELEMENTS // (channels * frames[0, 0].numel()))
-    step = math.ceil(
-        len(frames) / math.ceil(len(frames) / most)
-    )  # equal chunks, since oneDNN prepares for each size anew
+    # Equal chunks, since oneDNN prepares for each size anew.
+    step = math.ceil(len(frames) / math.ceil(len(frames) / most))
     return (slice(first, first + step) for first in range(0, len(frames), step))
 
 

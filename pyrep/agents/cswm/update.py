@@ -79,9 +79,10 @@ class Learner:
         self.model, self.sampler, self.config = model, sampler, model.config
         self.updates, self._rate = 0, torch.tensor(self.config.learning_rate, device=sampler.device)
         self.optimiser = torch.optim.Adam(model.parameters(), self._rate, fused=True)
+        # On the CPU the time goes to arithmetic, and a recording could not share the extractor's recycled memory.
+        graph = "off" if sampler.device.type == "cpu" else self.config.graph
         self._phases = [
-            replayed(partial(self._descend, loss), [self.optimiser], enabled=self.config.cuda_graph)
-            for loss in PHASES[self.config.objective]
+            replayed(partial(self._descend, loss), [self.optimiser], graph) for loss in PHASES[self.config.objective]
         ]
 
     def update(self) -> Losses:
