@@ -53,6 +53,16 @@ class ControlTask:
         state = self._state(observation, float(reward))
         return Step(state, float(reward), bool(terminated), bool(truncated), None if success is None else bool(success))
 
+    def hold(self, held: tuple[Array, int]) -> Step:
+        """An action for some number of steps, or until the episode ends. The reward is their total."""
+        (action, count), total = held, 0.0
+        for _ in range(count):
+            step = self.step(action)
+            total += step.reward
+            if step.terminated or step.truncated:
+                break
+        return step._replace(reward=total)
+
     def _state(self, observation: Any, reward: float = 0) -> Array:
         state = np.array(gymnasium.spaces.flatten(self.env.observation_space, observation), np.float32)
         if not (np.isfinite(state).all() and np.isfinite(reward)):

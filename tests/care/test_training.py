@@ -18,6 +18,7 @@ from tests.learners import SMALL_CARE
 BRIEF = SMALL_CARE | {
     "steps": 170,
     "update_every": 1,
+    "action_repeat": 1,
     "warmup": 40,
     "eval_episodes": 20,
     "learning_rate": 4e-3,
@@ -76,6 +77,16 @@ def test_an_episodes_last_state_is_its_own_and_is_bootstrapped():
         (step,), _ = episodes.end()
         seen.append((before, step.state[0], step.terminated))
     assert seen == [(9, 8, False), (8, 7, False), (9, 8, False)]
+
+
+def test_a_held_action_stops_at_the_episodes_end():
+    episodes = Episodes(Pool(["echo"], [partial(Echo, turns=99)], 0), 1, max_steps=7, seed=0, repeat=3)
+    seen = []
+    for _ in range(4):
+        episodes.begin(np.zeros((1, 1), np.float32))
+        (step,), returns = episodes.end()
+        seen.append((step.reward, returns))
+    assert seen == [(-3, []), (-3, []), (-1, [-7]), (-3, [])]
 
 
 def test_gymnasium_ids_with_a_file_of_descriptions(tmp_path):

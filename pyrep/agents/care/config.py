@@ -28,6 +28,8 @@ class Config(RunConfig):
     """Steps in each task."""
     update_every: Count = 1
     """Steps between updates."""
+    action_repeat: Count = 1
+    """In training, hold each action for this many steps, which count as one transition with their mean reward."""
     warmup: Natural = 1500
     """Steps of random actions. Their updates are made up for when they end."""
     goals: Count = 50
@@ -84,6 +86,8 @@ class Config(RunConfig):
     """Standardise states by their mean and deviation in the warm-up."""
     scale_rewards: bool = False
     """Divide each task's rewards by their running deviation."""
+    reward_weight: Positive = 1.0
+    """Rewards are multiplied by this."""
     discount: Fraction = 0.99
     """Gamma."""
     learning_rate: Positive = 3e-4
@@ -118,18 +122,22 @@ PRESETS: dict[str, dict[str, Any]] = {
     "zero-shot": {"hold_out": "drawer-open-v3,window-open-v3"},
     "fixed-goal": {"goals": 1, "episode_steps": 150},
     "quick": {
-        "steps": 100_000,
-        "update_every": 5,
+        "steps": 80_000,
         "warmup": 2000,
-        "episode_steps": 150,
+        "episode_steps": 160,
         "eval_every": 20_000,
+        # One step moves Meta-World's hand a centimetre, which a briefly trained critic cannot tell from noise.
+        "action_repeat": 4,
+        "update_every": 4,
+        "discount": 0.9,
+        "reward_weight": 0.2,
+        "temperature": 0.02,
+        "scale_states": True,
         "width": 192,
         "depth": 2,
+        "batch_per_task": 64,
         "learning_rate": 1e-3,
-        "discount": 0.95,
-        "temperature": 0.1,
         "critic_decay": 0.98,
-        "scale_states": True,
     },
 }
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyrep.envs.pool import ControlTask, Pool, Step
+from pyrep.envs.pool import Command, ControlTask, Pool, Step
 from pyrep.errors import InputError
 from pyrep.pixels import Array
 
@@ -20,8 +20,9 @@ class Episodes:
 
     checkpointed = ("random", "seeds", "taken")
 
-    def __init__(self, pool: Pool, count: int, max_steps: int, seed: int) -> None:
+    def __init__(self, pool: Pool, count: int, max_steps: int, seed: int, repeat: int = 1) -> None:
         self.pool, self.max_steps, self.random = pool, max_steps, np.random.default_rng(seed)
+        self.repeat = repeat
         self.states = np.zeros((count, pool.state_size), np.float32)
         self.seeds, self.returns = [0] * count, np.zeros(count)
         self.taken: list[list[list[float]]] = [[] for _ in range(count)]
@@ -30,14 +31,13 @@ class Episodes:
     def begin(self, actions: Array) -> None:
         for taken, action in zip(self.taken, actions.tolist(), strict=True):
             taken.append(action)
-        self.pool.send({task: ("step", action) for task, action in enumerate(actions)})
+        self.pool.send({task: self._command(task, len(taken) - 1) for task, taken in enumerate(self.taken)})
 
     def end(self) -> tuple[list[Step], list[float]]:
         """What followed, with each episode's true last state, and the returns of those that ended."""
         steps = self.pool.receive()
-        over = [
-            task for task, step in steps.items() if self._note(task, step) or len(self.taken[task]) >= self.max_steps
-        ]
+        most = self.max_steps / self.repeat
+        over = [task for task, step in steps.items() if self._note(task, step) or len(self.taken[task]) >= most]
         returns = self.returns[over].tolist()
         self._restart(over)
         return list(steps.values()), returns
@@ -47,12 +47,14 @@ class Episodes:
         self._reset(range(len(self.seeds)))
         astray: list[int] = []  # they ended early, so their seeds do not decide everything
         for time in range(max(map(len, self.taken))):
-            actions = {
-                task: taken[time] for task, taken in enumerate(self.taken) if time < len(taken) and task not in astray
-            }
-            steps = self.pool.run({task: ("step", np.array(action, np.float32)) for task, action in actions.items()})
+            behind = [task for task, taken in enumerate(self.taken) if time < len(taken) and task not in astray]
+            steps = self.pool.run({task: self._command(task, time) for task in behind})
             astray += [task for task, step in steps.items() if self._note(task, step)]
         self._restart(astray)
+
+    def _command(self, task: int, time: int) -> Command:
+        count = min(self.repeat, self.max_steps - time * self.repeat)
+        return "hold", (np.array(self.taken[task][time], np.float32), count)
 
     def _note(self, task: int, step: Step) -> bool:
         self.states[task] = step.state

@@ -55,19 +55,21 @@ class CareTraining(Training):
             self.facts = {"spaces": asdict(spaces), "own_tasks": own}
             shape = capacity, trained, pool.state_size, pool.action_size
             self.learner = Learner(self.model, TaskReplay(*shape, scale_rewards=config.scale_rewards, device=device))
-            self.episodes = Episodes(pool, trained, config.episode_steps, config.seed)
+            self.episodes = Episodes(pool, trained, config.episode_steps, config.seed, config.action_repeat)
             self.evaluation = Evaluation(self.model, tasks, pool, config.eval_episodes)
             on_failure.pop_all()
         self.history: list[dict[str, float]] = []
         self._played: list[Played] | None = None
 
     def step(self, monitor: Monitor) -> None:
-        learner, episodes = self.learner, self.episodes
-        learning = monitor.step >= max(1, self.config.warmup)
-        due = -(-monitor.step // self.config.update_every) if learning else 0
+        config, learner, episodes = self.config, self.learner, self.episodes
+        if monitor.step % config.action_repeat:
+            return  # the last action covered this step
+        learning = monitor.step >= max(1, config.warmup)
+        due = -(-monitor.step // config.update_every) if learning else 0
         if due and not learner.updates and self.model.scaler is not None:
             self.model.scaler.fit(learner.replay.states)
-        while learner.updates < due - 1:  # those that the warm-up left out
+        while learner.updates < due - 1:  # such as those that the warm-up left out
             self._update(monitor)
             monitor.pause_point()
         states = episodes.states.copy()
@@ -80,7 +82,7 @@ class CareTraining(Training):
             self._update(monitor)
         steps, returns = episodes.end()
         next_states, rewards, terminated = (np.array(column) for column in list(zip(*steps, strict=True))[:3])
-        learner.replay.add(states, actions, rewards, next_states, terminated)
+        learner.replay.add(states, actions, rewards / config.action_repeat, next_states, terminated)
         if returns:
             monitor.record({"training_return": statistics.fmean(returns)})
 

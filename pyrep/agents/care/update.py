@@ -52,7 +52,9 @@ class Learner:
         features = agent.features(batch.next_states, context, getattr(self.targets, "encoder", None))
         soft = agent.values(features, actions, tasks, self.targets["critics"]).amin(0)
         soft -= agent.log_temperatures[tasks, None].exp() * log_probabilities
-        return batch.rewards.addcmul(1 - batch.terminated, soft, value=self.config.discount)
+        return (self.config.reward_weight * batch.rewards).addcmul(
+            1 - batch.terminated, soft, value=self.config.discount
+        )
 
     def update_critics(self, batch: Transitions) -> dict[str, Tensor]:
         agent = self.agent
