@@ -321,6 +321,47 @@ void conv2d(const Kernels& kernels, int64_t context, const LayerObjects& objects
   single.call.run(kernels.conv2d, op);
 }
 
+// `tensors` is the four weights, the frames and the background. With `grads`, `out` is a gradient.
+void frame_maps(const Kernels& kernels, int64_t context, Objects<6> tensors, std::optional<Objects<4>> grads,
+                Object out, Object moments, double slope, double eps, py::function allocate) {
+  const Call call(kernels, context, tensors[0]);
+  const TensorView frames(tensors[4]), second(tensors[3]);
+  const int64_t batch = frames.shape(0), height = frames.shape(1), width = frames.shape(2), channels = frames.shape(3);
+  const int64_t hidden = call.lead.shape(0), kernel = call.lead.shape(2), outputs = second.shape(0),
+                patch = second.shape(2);
+  require(call.dtype == call.accumulator && frames.size() && second.size() && kernel % 2 &&
+              patch <= smaller(height, width) && (height + kernel) * (width + kernel) <= INT32_MAX,
+          "the frames and the weights do not fit");
+  const auto weights = [&](const Object* objects) -> FrameMaps::Weights {
+    return {call.optional_in("w1", objects[0], call.dtype, {hidden, channels, kernel, kernel}),
+            call.optional_in("bn_weight", objects[1], call.dtype, {hidden}),
+            call.optional_in("bn_bias", objects[2], call.dtype, {hidden}),
+            call.optional_in("w2", objects[3], call.dtype, {outputs, hidden, patch, patch})};
+  };
+  require(tensors[1] != Py_None && tensors[2] != Py_None, "a weight is missing");
+  WorkspaceOwner owner{std::move(allocate), {}};
+  call.run(kernels.frame_maps,
+           {call.dtype,
+            grads.has_value(),
+            batch,
+            height,
+            width,
+            channels,
+            hidden,
+            kernel,
+            outputs,
+            patch,
+            slope,
+            eps,
+            static_cast<uint8_t*>(call.in("frames", tensors[4], DType::byte, {batch, height, width, channels})),
+            static_cast<uint8_t*>(call.in("background", tensors[5], DType::byte, {height, width, channels})),
+            weights(tensors.data()),
+            grads ? weights(grads->data()) : FrameMaps::Weights{},
+            call.in("moments", moments, call.dtype, {2, hidden}),
+            call.in("out", out, call.dtype, {batch, outputs, height / patch, width / patch}),
+            {WorkspaceOwner::take, &owner}});
+}
+
 using EdgeRun =
     std::tuple<int64_t, int64_t, bool, int64_t, int64_t, Object>;  // nodes, slots, pairs, first, count, mask
 
@@ -411,6 +452,7 @@ PYBIND11_MODULE(_native, module) {
       .def("rescale", rescale)
       .def("conv2d", conv2d)
       .def("wide_linear", wide_linear)
+      .def("frame_maps", frame_maps)
       .def("stack_frames", stack_frames)
       .def("ema_update", ema_update)
       .def("edge_messages", edge_messages)

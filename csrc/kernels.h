@@ -7,6 +7,7 @@
 #include "ops/count_closer.h"
 #include "ops/edge_messages.h"
 #include "ops/ema_update.h"
+#include "ops/frame_maps.h"
 #include "ops/hinge_loss.h"
 #include "ops/rescale.h"
 #include "ops/stack_frames.h"
@@ -27,7 +28,8 @@
 
 // The CPU runs a whole edge network in one call. CUDA runs the steps between matrix products.
 #define PYREP_CPU_KERNELS(X) \
-  PYREP_SHARED_KERNELS(X) X(edge_messages, EdgeMessages) X(conv2d, Conv2d) X(wide_linear, WideLinear)
+  PYREP_SHARED_KERNELS(X)    \
+  X(edge_messages, EdgeMessages) X(conv2d, Conv2d) X(wide_linear, WideLinear) X(frame_maps, FrameMaps)
 #define PYREP_CUDA_ONLY_KERNELS(X)  \
   X(edge_stage_forward, EdgeStage)  \
   X(edge_stage_backward, EdgeStage) \

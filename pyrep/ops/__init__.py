@@ -8,6 +8,7 @@ from pyrep.ops.cosine_loss import cosine_loss
 from pyrep.ops.count_closer import count_closer
 from pyrep.ops.edge_messages import Aggregate, edge_messages, edge_network, mlp
 from pyrep.ops.ema_update import ema_update_
+from pyrep.ops.frame_maps import frame_maps
 from pyrep.ops.hinge_loss import hinge_loss
 from pyrep.ops.layers import Layer
 from pyrep.ops.rescale import rescale
@@ -24,6 +25,7 @@ __all__ = [
     "edge_messages",
     "edge_network",
     "ema_update_",
+    "frame_maps",
     "hinge_loss",
     "mlp",
     "reference",

@@ -8,6 +8,7 @@ from pyrep.ops.edge_messages import edge_messages_reference as edge_messages
 from pyrep.ops.edge_messages import edge_network_reference as edge_network
 from pyrep.ops.edge_messages import mlp_reference as mlp
 from pyrep.ops.ema_update import reference as ema_update_
+from pyrep.ops.frame_maps import reference as frame_maps
 from pyrep.ops.hinge_loss import reference as hinge_loss
 from pyrep.ops.rescale import reference as rescale
 from pyrep.ops.stack_frames import reference as stack_frames
@@ -20,6 +21,7 @@ __all__ = [
     "edge_messages",
     "edge_network",
     "ema_update_",
+    "frame_maps",
     "hinge_loss",
     "mlp",
     "rescale",

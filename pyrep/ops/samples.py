@@ -152,6 +152,21 @@ def conv2d(
     )
 
 
+def frame_maps(
+    batch: int = 3, channels: int = 2, side: int = 7, hidden: int = 5, kernel: int = 3, patch: int = 2, moving: int = 30
+) -> Sample:
+    """`moving` is the percentage of values that differ from the background."""
+
+    def call(module: Any, *tensors: Tensor) -> Tensor:
+        return module.frame_maps(tensors[4], *tensors[:4], background=tensors[5], slope=0.1)
+
+    noise = torch.randint(256, (1 + batch, side, side + 1, channels), dtype=torch.uint8)
+    frames = noise[1:].where(100 * torch.rand(noise[1:].shape) < moving, noise[0])
+    w1 = _weight(hidden, channels * kernel**2).view(hidden, channels, kernel, kernel)
+    w2, (scale, shift) = _weight(3, hidden * patch**2).view(3, hidden, patch, patch), torch.randn(2, hidden) / 4
+    return Sample(call, [w1, 1 + scale, shift, w2, frames, noise[0]], kinked=True)
+
+
 def rescale(rows: int = 7, dim: int = 37, *, tied: bool = False, **options: Any) -> Sample:
     x = torch.randn(rows, dim)
     return Sample(lambda module, x: module.rescale(x, **options), [x.clamp(0, 1) if tied else x])
@@ -220,6 +235,7 @@ SAMPLES: dict[str, Callable[..., Sample]] = {
         edge_network,
         mlp,
         conv2d,
+        frame_maps,
         rescale,
         hinge_loss,
         batch_hinge_loss,

@@ -24,14 +24,15 @@ def parity(size):
     return file, {name.removeprefix("weights/"): tensor for name, tensor in file.items() if name.startswith("weights/")}
 
 
-@pytest.mark.parametrize("pixels", ["uint8", "float"])
+@pytest.mark.parametrize("pixels", ["uint8", "changes", "float"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-4)])
 @pytest.mark.parametrize("size", SIZES)
 def test_matches_the_authors_model(size, dtype, tolerance, pixels, monkeypatch):
     monkeypatch.setattr(chunked_convs, "CHUNK_ELEMENTS", 30_000)
+    monkeypatch.setattr("pyrep.agents.cswm.extractor._MOST_MOVING", 2 * (pixels == "changes"))
     file, weights = parity(size)
     model = authors.model_from(weights).to(dtype)
-    frames, next_frames = (file[key] if pixels == "uint8" else file[key].to(dtype) / 255 for key in ("obs", "next_obs"))
+    frames, next_frames = (file[key] if pixels != "float" else file[key].to(dtype) / 255 for key in ("obs", "next_obs"))
     z = model.encode(frames)
     loss = contrastive_loss(model, Batch(frames, file["action"], next_frames, None, file["permutation"]))["loss"]
     loss.backward()
@@ -41,7 +42,7 @@ def test_matches_the_authors_model(size, dtype, tolerance, pixels, monkeypatch):
     assert expected.keys() == dict(model.named_parameters()).keys()
     for name, parameter in model.named_parameters():
         if expected[name].abs().max() < 1e-12:  # a bias before BatchNorm, which has no effect
-            assert parameter.grad.abs().max() < tolerance
+            assert parameter.grad is None or parameter.grad.abs().max() < tolerance
         else:
             assert relative_error(parameter.grad.to(expected[name].dtype), expected[name]) < tolerance, name
 
@@ -57,10 +58,14 @@ def test_the_papers_parameter_counts(env, count):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("size", SIZES)
-def test_chunked_convolutions_equal_whole_ones(size, autocast, monkeypatch):
+@pytest.mark.parametrize("moving", [1, 0.03])
+def test_chunked_convolutions_equal_whole_ones(size, autocast, moving, monkeypatch):
     monkeypatch.setattr(chunked_convs, "CHUNK_ELEMENTS", 12_000)
     chunked = Extractor(size, 2, 8, 3)
     whole, frames = copy.deepcopy(chunked), torch.randint(256, (37, 2, 23, 31), dtype=torch.uint8)
+    frames = frames.where(torch.rand(frames.shape) < moving, frames[0])
+    for extractor in (chunked, whole):
+        torch.nn.init.constant_(extractor.convs[0].bias, 0 if autocast else 0.5)
     with torch.autocast("cpu", enabled=autocast):
         maps = chunked(frames)
     for out in (maps, expected := whole(frames / 255)):

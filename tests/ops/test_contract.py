@@ -304,7 +304,7 @@ def test_unsupported_tensors_never_reach_a_kernel(make, kind):
             "integer": first.long,
             "list": lambda: Listed(first.tolist()),
         }[kind]()
-    with pytest.raises(TypeError, match=r"^(z|x|pred|queries|gains|targets\[0\]) must be"):
+    with pytest.raises(TypeError, match=r"^(z|x|w1|pred|queries|gains|targets\[0\]) must be"):
         of_first(sample)(odd)
 
 

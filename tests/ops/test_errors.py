@@ -18,6 +18,9 @@ GOOD = {
     "batch_hinge_loss": {"pred": Z, "target": Z, "negative": Z, "anchor": Z},
     "cosine_loss": {"pred": Z, "target": Z},
     "conv2d": {"x": torch.ones(1, 2, 4, 4), "weight": torch.ones(20, 2, 3, 3), "bias": torch.ones(20)},
+    "frame_maps": dict(
+        zip(["w1", "bn_weight", "bn_bias", "w2", "frames", "background"], samples.frame_maps().tensors, strict=True)
+    ),
     "rescale": {"x": Z},
     "stack_frames": dict(zip(["gains", "frames", "indices", "shifts"], samples.stack_frames().tensors, strict=True)),
     "count_closer": {"queries": Z[0], "matches": Z[0], "keys": Z[0]},
@@ -49,6 +52,9 @@ def test_wrong_tensor(op, name, spoil):
         ("conv2d", "weight", torch.ones(20, 3, 3, 3)),
         ("conv2d", "stride", 0),
         ("conv2d", "padding", "same"),
+        ("frame_maps", "w1", torch.ones(5, 2, 4, 4)),
+        ("frame_maps", "w2", torch.ones(3, 5, 8, 8)),
+        ("frame_maps", "moments", torch.ones(5)),
         ("rescale", "eps", -1),
         ("hinge_loss", "pred", Z[0]),
         ("hinge_loss", "sigma", 0),

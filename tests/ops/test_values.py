@@ -42,6 +42,8 @@ CASES = [
     partial(s.conv2d, 2, 40, 49, 32, 2, padding=1),
     partial(s.conv2d, 2, 1, 4, 67, 2, stride=(3, 1), padding=(0, 3), relu=True),
     *[partial(s.conv2d, *sizes) for sizes in [(0,), (1, 5, 1, 17, 1), (2, 3, 4, 2)]],
+    partial(s.frame_maps, 2, 6, 20, 33, 9, 5, 4),
+    *[partial(s.frame_maps, *sizes) for sizes in [(1, 1, 3, 1, 7, 3, 100), (4, 3, 5, 17, 1, 1, 0)]],
     *[partial(s.rescale, *sizes) for sizes in [(3, 3136), (2, 9001), (0, 3), (2, 0), (40, 3)]],
     partial(s.rescale, 5, 70, tied=True, eps=0.5),
     *[
@@ -119,6 +121,7 @@ def test_batch_hinge_past_one_block_of_keys(backend):
         partial(s.mlp, 1000, 70, ("64 bias silu", "64")),
         partial(s.mlp, 9, 700, ("400 bias silu",)),
         partial(s.conv2d, 9, 16, 12, 40, padding=1, relu=True),
+        partial(s.frame_maps, 11, 2, 30, 24),
         partial(s.rescale, 70, 3001),
         partial(s.hinge_loss, 1001, 5, 31),
         partial(s.cosine_loss, 7, 143, 130),

@@ -171,12 +171,17 @@ def _moments(y: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _finish_norm(module: Any, scale: Tensor, shift: Tensor, statistics: Any, count: int) -> _Norm:
-    """Pools the chunks' moments, and moves the module's running ones as it would have."""
+    """Pools the chunks' moments."""
     sizes, means, variances = zip(*statistics, strict=True)
     shares, centres = scale.new_tensor(sizes) / sum(sizes), torch.stack(means)
     mean = shares @ centres.mean(1)
     variance = shares @ (torch.stack(variances) + (centres - mean).square()).mean(1)
+    track_moments(module, mean, variance, count)
+    return _Norm(scale, shift, mean, variance, module.eps)
+
+
+def track_moments(module: Any, mean: Tensor, variance: Tensor, count: int) -> None:
+    """Moves a BatchNorm's running moments, as `count` values with these would have."""
     module.running_mean.lerp_(mean, module.momentum)
     module.running_var.lerp_(variance * count / max(1, count - 1), module.momentum)
     module.num_batches_tracked += 1
-    return _Norm(scale, shift, mean, variance, module.eps)

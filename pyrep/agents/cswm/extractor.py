@@ -1,11 +1,12 @@
 """The convolutions from an image to each slot's map, and back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from pyrep.agents.cswm.chunked_convs import chunked_convs
+from pyrep import ops
+from pyrep.agents.cswm.chunked_convs import chunked_convs, track_moments
 from pyrep.errors import InputError
 
 
@@ -21,6 +22,8 @@ CONVS = {
     "large": [Conv(3, padding=1)] * 4,
 }
 REDUCTION = {"small": 10, "medium": 5, "large": 1}
+# Past this share of changing values, oneDNN's dense convolution is the quicker.
+_MOST_MOVING = 0.15
 
 
 def map_shape(size: str, height: int, width: int) -> tuple[int, int]:
@@ -38,7 +41,7 @@ class Extractor(nn.Module):
         widths = [channels, *[width] * (len(CONVS[size]) - 1), maps]
         self.convs = nn.ModuleList(nn.Conv2d(widths[i], widths[i + 1], *conv) for i, conv in enumerate(CONVS[size]))
         self.norms = nn.ModuleList(nn.BatchNorm2d(width) for _ in self.convs[1:])
-        self.slope = 0.01 if size == "medium" else 0.0
+        self.size, self.slope = size, 0.01 if size == "medium" else 0.0
         for name, parameter in self.convs.named_parameters():
             nn.init.xavier_uniform_(parameter) if name.endswith("weight") else nn.init.zeros_(parameter)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -46,6 +49,9 @@ class Extractor(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """[B, C, H, W], as uint8 or as floats in 0..1."""
         if self.training and images.is_cpu and images.dtype == torch.uint8:
+            background = _still_background(images) if self.size == "medium" else None
+            if background is not None:
+                return self._from_changes(images, background).sigmoid()
             return chunked_convs(images, self.convs, self.norms, self.slope).sigmoid_()
         dtype = next(self.parameters()).dtype
         x = self.convs[0](images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype))
@@ -54,6 +60,25 @@ class Extractor(nn.Module):
                 x = x.contiguous()  # with channels last, torch sums BatchNorm's statistics in one float
             x = conv(nn.functional.leaky_relu_(norm(x), self.slope))
         return x.sigmoid()
+
+    def _from_changes(self, images: Tensor, background: Tensor) -> Tensor:
+        first, second, norm = cast(Any, (*self.convs, *self.norms))
+        weights, moments = (
+            (first.weight, norm.weight, norm.bias, second.weight),
+            norm.weight.new_empty(2, len(norm.weight)),
+        )
+        options = {"background": background.permute(1, 2, 0), "slope": self.slope, "eps": norm.eps, "moments": moments}
+        maps = ops.frame_maps(images.permute(0, 2, 3, 1), *weights, **options)
+        # The first bias moves only the mean, which BatchNorm takes away again.
+        track_moments(norm, moments[0] + first.bias.detach(), moments[1], images[:, 0].numel())
+        return maps + second.bias.to(maps.dtype)[:, None, None]
+
+
+def _still_background(images: Tensor) -> Tensor | None:
+    """What a few of the images have in common, if that is nearly all."""
+    few = images[:: max(1, len(images) // 9)][:9]
+    background = few.median(0).values
+    return background if (few != background).float().mean() < _MOST_MOVING else None
 
 
 class Tiles(nn.ConvTranspose2d):
