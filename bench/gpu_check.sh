@@ -2,8 +2,9 @@
 # Builds pyrep offline on a GPU machine, checks the CUDA kernels, and times them, in under 10 minutes.
 #
 # Usage: bench/gpu_check.sh FOLDER
-# Needs torch, nvcc, compute-sanitizer, CMake, ninja, scikit-build-core, pybind11, pytest, hypothesis, matplotlib,
-# tabulate and torch-geometric. Installs nothing outside a temporary folder. Every step runs, even after a failure.
+# Needs torch, nvcc, compute-sanitizer, CMake, ninja, scikit-build-core, pybind11, pytest, hypothesis, torch-geometric,
+# and pyrep's own dependencies, but no emulator. Installs nothing outside a temporary folder.
+# Every step runs, even after a failure.
 set -uo pipefail
 mkdir -p "${1:?usage: bench/gpu_check.sh FOLDER}"
 out=$(cd "$1" && pwd)
@@ -34,6 +35,7 @@ step build 30 doctor "$python" -m pyrep.doctor
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
 step tests 170 "op tests" "${pytest[@]}" tests/ops -k cuda --ignore tests/ops/test_cuda_streams.py &
 step streams 170 "side stream and graph capture" "${pytest[@]}" tests/ops/test_cuda_streams.py &
+step graphs 170 "graph replay against eager updates" "${pytest[@]}" tests/run/test_graphs.py -k cuda_graph &
 for tool in memcheck racecheck synccheck; do
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 step sanitizer 170 "$tool" \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=pyrep \
@@ -41,6 +43,9 @@ for tool in memcheck racecheck synccheck; do
 done
 wait
 
-step bench 290 benchmarks "$python" -m bench hinge_loss cosine_loss ema_update edge_messages --device cuda \
-  --seconds 0.1 --skip "pyrep compiled" "factored compiled" geometric --out "$out"
+bench=("$python" -m bench --device cuda --seconds 0.1)
+step bench 130 "op benchmarks" "${bench[@]}" hinge_loss cosine_loss ema_update edge_messages \
+  --skip "pyrep compiled" "factored compiled" geometric --out "$out"
+step bench 55 "C-SWM update" "${bench[@]}" cswm_update --shape shapes --out "$out/cswm"
+step bench 110 "MPR and CARE updates" "${bench[@]}" mpr_update care_update --out "$out/agents"
 ! grep -q FAILED "$out/summary.txt"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyrep import ops
 from pyrep.ops.samples import Sample, probe, relative_error, with_gradients
+from pyrep.run.graphs import FIRST_CALLS
 
 
 @dataclass
@@ -59,9 +60,15 @@ def _contender(function: Callable[..., Tensor], tensors: Sequence[Tensor], expec
 
 
 def update_contenders(
-    ours: Callable[[], object], yardstick: Callable[..., Callable[[], None]], dtype: torch.dtype, device: str
+    ours: Callable[[str], Callable[[], object]],
+    yardstick: Callable[..., Callable[[], None]],
+    dtype: torch.dtype,
+    device: str,
 ) -> dict[str, Contender]:
-    """Our whole update beside the yardstick's. They train different random models, so no values are compared."""
+    """Our whole update beside the yardstick's. They train different random models, so no values are compared.
+
+    `ours` builds an update for a value of the setting `graph`.
+    """
 
     def theirs(transform: Callable[..., Any]) -> Callable[[], None]:
         autocast = torch.autocast(torch.device(device).type, dtype, enabled=dtype != torch.float32)
@@ -74,6 +81,10 @@ def update_contenders(
 
         return step
 
-    updates = {"pyrep": ours, "eager": theirs(lambda function: function), "compiled": theirs(torch.compile)}
+    updates = {"pyrep": ours("auto")} | ({} if device == "cpu" else {"pyrep graph": ours("on")})
+    updates |= {"eager": theirs(lambda function: function), "compiled": theirs(torch.compile)}
+    for _ in range(FIRST_CALLS + 1):  # which record it
+        for name in updates.keys() - {"eager", "compiled"}:
+            updates[name]()
     # One callable for both, so that it is timed once.
     return {name: Contender(update, update, None) for name, update in updates.items()}

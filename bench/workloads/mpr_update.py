@@ -1,5 +1,9 @@
 """A whole update, sampled from a full replay buffer, against the yardstick's on a fixed batch."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -19,5 +23,8 @@ def set_up(entries: int, *, dtype: torch.dtype, device: str) -> Workload:
     frames = random.integers(256, size=(1000, 84, 84, 1), dtype=np.uint8)
     for step in range(entries):
         replay.add(frames[step % 1000], step % 6, float(step % 50 == 0), step % 300 == 299)
-    learner = Learner(mpr.Agent(config, Spaces(1, 6)).to(device), replay)
-    return Workload(update_contenders(learner.update, plain_updates.mpr, dtype, device), flops=11e9)
+
+    def ours(graph: Any) -> Callable[[], object]:
+        return Learner(mpr.Agent(replace(config, graph=graph), Spaces(1, 6)).to(device), replay).update
+
+    return Workload(update_contenders(ours, plain_updates.mpr, dtype, device), flops=11e9)

@@ -12,7 +12,7 @@ from pyrep.run.recording import Recording
 Update = Callable[[], dict[str, Tensor]]
 
 # They build what is built on first use: Adam's moments, cuBLAS's workspaces and cuDNN's plans.
-_FIRST_CALLS = 3
+FIRST_CALLS = 3
 
 
 def replayed(update: Update, optimisers: Sequence[Optimizer], graph: str) -> Update:
@@ -43,7 +43,7 @@ class _CpuGraph:
         if self._replay is not None:
             return self._replay()
         self._recordings.append(latest := Recording(self._update))
-        if len(self._recordings) == _FIRST_CALLS:
+        if len(self._recordings) == FIRST_CALLS:
             if latest.reads_values or not latest.matches(self._recordings[-2]):
                 raise InputError("the update reads values back, or differs from call to call: give it --graph off")
             self._replay, self._recordings = latest.compiled(), []
@@ -58,13 +58,13 @@ class _CudaGraph:
     def __call__(self) -> dict[str, Tensor]:
         self._calls += 1
         with torch.cuda.device(self._stream.device):
-            if self._calls <= _FIRST_CALLS:
+            if self._calls <= FIRST_CALLS:
                 self._stream.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(self._stream):
                     self._outputs = self._update()
                 torch.cuda.current_stream().wait_stream(self._stream)
                 return self._outputs
-            if self._calls == _FIRST_CALLS + 1:
+            if self._calls == FIRST_CALLS + 1:
                 for group in self._groups:
                     group["capturable"] = True
                 with torch.cuda.graph(self._graph, stream=self._stream):

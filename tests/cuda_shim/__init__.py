@@ -10,6 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import pybind11
+from filelock import FileLock
 
 HERE = Path(__file__).parent
 SANITIZED = "PYREP_TEST_SANITIZED" in os.environ
@@ -21,9 +22,11 @@ def build(*, sanitize):
     env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"], "LD_PRELOAD": ""}
     options = {"SANITIZE": sanitize, "Python_EXECUTABLE": sys.executable, "pybind11_DIR": pybind11.get_cmake_dir()}
     configure = ["-S", HERE, "-B", folder, "-GNinja", *(f"-D{key}={value}" for key, value in options.items())]
-    for arguments in (configure, ["--build", folder]):
-        done = subprocess.run(["cmake", *arguments], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # xdist's workers share the folder
+        for arguments in (configure, ["--build", folder]):
+            done = subprocess.run(["cmake", *arguments], env=env, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
     return next(folder.glob("_native*.so"))
 
 
