@@ -23,13 +23,18 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${PYREP_WE
 Python_add_library(_native MODULE WITH_SOABI ${csrc}/bindings.cpp)
 target_link_libraries(_native PRIVATE pybind11::headers OpenMP::OpenMP_CXX)
 
-# csrc/backends.h tests the CPU for these flags before it uses a set.
+# csrc/backends.h tests the CPU for these flags before it uses a set. The tests' builds save time by
+# naming only the first few.
 function(add_instruction_set name)
+  if(DEFINED PYREP_ONLY_SETS AND NOT name IN_LIST PYREP_ONLY_SETS)
+    return()
+  endif()
   add_library(cpu_${name} OBJECT ${cpu_sources})
   target_compile_definitions(cpu_${name} PRIVATE PYREP_ISA=${name})
   target_compile_options(cpu_${name} PRIVATE -fno-math-errno -ffp-contract=fast ${ARGN})
   target_link_libraries(cpu_${name} PRIVATE OpenMP::OpenMP_CXX)
   target_link_libraries(_native PRIVATE cpu_${name})
+  target_compile_definitions(_native PRIVATE PYREP_WITH_${name})
 endfunction()
 
 add_instruction_set(baseline)

@@ -59,10 +59,10 @@ class MLPEnsemble(nn.Module):
         # With one member, squeezing saves the copy that unbinding makes of each gradient.
         stages = [
             [
-                ops.Layer(*pair, activation="relu" if relu else "none")
-                for pair in zip(*[(t.squeeze(0),) if len(t) == 1 else t.unbind() for t in tensors], strict=True)
+                ops.Layer(weight, bias, activation="relu" if relu else "none")
+                for weight, bias in zip(*[(t.squeeze(0),) if len(t) == 1 else t.unbind() for t in pair], strict=True)
             ]
-            for *tensors, relu in zip(weights, biases, self.relus, strict=True)
+            for *pair, relu in zip(weights, biases, self.relus, strict=True)
         ]
         outputs = []
         for x, *layers in zip(inputs, *stages, strict=True):

@@ -26,7 +26,8 @@ class WideLinear(LayerOp):
     options_schema = ""
 
     def reference(self, tensors: Any, *options: Any) -> Tensor:
-        return F.linear(*[tensor if tensor is None else tensor.to(tensors[0].dtype) for tensor in tensors])
+        x, weight, bias = tensors
+        return F.linear(x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype))
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         return [tensors[0].new_empty((*tensors[0].shape[:-1], tensors[1].shape[0]))]

@@ -23,7 +23,8 @@ def describe(group: Group) -> tuple[str, list[Table], list[Picture]]:
     for experiment in group.experiments:
         by_game.setdefault(experiment.env, {})[experiment.label] = experiment
     labels, is_atari = [*dict.fromkeys(e.label for e in group.experiments)], group.protocol["name"] == "atari100k"
-    tables, pictures = [], []
+    tables: list[Table] = []
+    pictures: list[Picture] = []
     # Experiments are ranked together only if they played the same games.
     alike: dict[tuple[str, ...], list[str]] = {}
     for label in labels:

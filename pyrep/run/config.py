@@ -3,7 +3,7 @@
 import difflib
 import math
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
@@ -35,7 +35,7 @@ class Checked:
             object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
 
 
-hints_of = cache(partial(typing.get_type_hints, include_extras=True))
+hints_of: Callable[[type], dict[str, Any]] = cache(partial(typing.get_type_hints, include_extras=True))
 
 
 @dataclass(frozen=True, kw_only=True)

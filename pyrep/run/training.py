@@ -87,7 +87,9 @@ class _Loop:
                 RunFolder.create(training.method, training.name, training.config, training.facts)
             )
             folder.check_facts(training.facts)
-            self.monitor = Monitor(Log(folder.path), self._config.steps, self._device, self._started, self._may_pause)
+            self.monitor = Monitor(
+                Log(folder.path), training.config.steps, self._device, self._started, self._may_pause
+            )
             self._restore()
             self._train()
             folder.checkpoints.save_weights(self.model.eval().state_dict())

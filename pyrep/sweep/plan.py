@@ -79,8 +79,8 @@ def _jobs(grids: list[dict[str, Any]], file: Path) -> Iterator[Job]:
             raise InputError('it needs a method, on a line such as method = "mpr"')
         # Seeds vary slowest, so that a sweep that is half done has every experiment.
         keys = sorted(grid, key=lambda key: key != "seed")
-        for values in itertools.product(*(grid[key] for key in keys)):
-            yield _job(dict(zip(keys, values, strict=True)), file)
+        for chosen in itertools.product(*(grid[key] for key in keys)):
+            yield _job(dict(zip(keys, chosen, strict=True)), file)
 
 
 def _job(table: dict[str, Any], file: Path) -> Job:

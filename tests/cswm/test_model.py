@@ -98,15 +98,15 @@ def noise(shape, actions):
         ({"slots": 1}, (20, 20, 3), torch.arange(20) % 4),
         ({"feature_maps": 3, "extractor": "small", "actions": "per-slot"}, (23, 37, 1), torch.arange(20)),
         ({"extractor": "large", "negatives": "all"}, (7, 9, 2), None),
-        ({"negatives": "time-aligned", "precision": "bf16"}, (20, 20, 3), torch.randn(20, 3)),
-        ({"negatives": "mixed", "actions": "per-slot", "slots": 2}, (20, 20, 3), torch.randn(20, 6)),
+        ({"negatives": "time-aligned", "precision": "bf16"}, (20, 20, 3), torch.arange(60.0).sin().view(20, 3)),
+        ({"negatives": "mixed", "actions": "per-slot", "slots": 2}, (20, 20, 3), torch.arange(120.0).sin().view(20, 6)),
         ({"preset": "no-gnn", "actions": "none"}, (20, 20, 3), torch.arange(20)),
         ({"preset": "unfactored", "actions": "per-slot"}, (20, 20, 3), torch.arange(20)),
         *[({"preset": "pixel-loss", "extractor": size}, (23, 37, 3), torch.arange(20)) for size in SIZES],
         ({"preset": "ae"}, (20, 20, 3), torch.arange(20)),
         ({"preset": "vae", "precision": "bf16"}, (20, 20, 3), torch.arange(20)),
     ],
-    ids=str,
+    ids=lambda value: "actions" if torch.is_tensor(value) else str(value),
 )
 def test_every_variant_trains_all_of_its_weights(settings, shape, actions):
     config, episodes = tiny(**settings), noise(shape, actions)

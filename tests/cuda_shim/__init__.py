@@ -12,6 +12,8 @@ from pathlib import Path
 import pybind11
 from filelock import FileLock
 
+from pyrep.ops import _backend
+
 HERE = Path(__file__).parent
 SANITIZED = "PYREP_TEST_SANITIZED" in os.environ
 """Set in the process that runs under AddressSanitizer."""
@@ -21,6 +23,7 @@ def build(*, sanitize):
     folder = HERE.parents[1] / "build" / f"shim-{sys.implementation.cache_tag}{'-asan' * sanitize}"
     env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"], "LD_PRELOAD": ""}
     options = {"SANITIZE": sanitize, "Python_EXECUTABLE": sys.executable, "pybind11_DIR": pybind11.get_cmake_dir()}
+    options["PYREP_ONLY_SETS"] = ";".join(["baseline", *(_backend.INSTRUCTION_SETS if sanitize else [])])
     configure = ["-S", HERE, "-B", folder, "-GNinja", *(f"-D{key}={value}" for key, value in options.items())]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):  # xdist's workers share the folder

@@ -36,7 +36,8 @@ class Evaluation:
                 by_kind["success"][index] = statistics.fmean(map(bool, successes))
             if returns and not trial.until_success:
                 by_kind["return"][index] = statistics.fmean(returns)
-        means, each = {}, {}
+        means: dict[str, float] = {}
+        each: dict[str, float] = {}
         for kind, values in by_kind.items():
             each |= {f"{kind}/{self.tasks[index].name}": value for index, value in values.items()}
             for prefix, trained in (("", True), ("zero_shot_", False)):
