@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pyrep.errors import InputError
+from pyrep.nn import EMA
 from pyrep.run.recording import Recording
 
 Update = Callable[[], dict[str, Tensor]]
@@ -15,10 +16,11 @@ Update = Callable[[], dict[str, Tensor]]
 FIRST_CALLS = 3
 
 
-def replayed(update: Update, optimisers: Sequence[Optimizer], graph: str) -> Update:
+def replayed(update: Update, optimisers: Sequence[Optimizer], graph: str, owner: nn.Module | None = None) -> Update:
     """`update` must have fixed shapes, read nothing back, and take all that varies from tensors changed in place.
 
-    `graph` is the setting of that name. What a call returns holds until the next one.
+    `graph` is the setting of that name. `update` moves each EMA in `owner` once. What a call returns holds until the
+    next one.
     """
     groups = [group for optimiser in optimisers for group in optimiser.param_groups]
     device = groups[0]["params"][0].device
@@ -26,9 +28,21 @@ def replayed(update: Update, optimisers: Sequence[Optimizer], graph: str) -> Upd
     def detached() -> dict[str, Tensor]:
         return {name: value.detach() for name, value in update().items()}
 
+    replay: Update = detached
     if device.type == "cuda" and graph == "on":
-        return _CudaGraph(detached, groups, device)
-    return _CpuGraph(detached) if device.type == "cpu" and graph != "off" else detached
+        replay = _CudaGraph(detached, groups, device)
+    elif device.type == "cpu" and graph != "off":
+        replay = _CpuGraph(detached)
+    averages = [] if owner is None else [module for module in owner.modules() if isinstance(module, EMA)]
+
+    def counted() -> dict[str, Tensor]:
+        """An EMA counts its calls in Python, which a replay skips."""
+        counts, outputs = [average.calls for average in averages], replay()
+        for average, count in zip(averages, counts, strict=True):
+            average.calls = count + 1
+        return outputs
+
+    return counted
 
 
 class _CpuGraph:

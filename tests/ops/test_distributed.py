@@ -17,7 +17,10 @@ class Model(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         samples = [sample for make in SAMPLES.values() if (sample := make()).differentiable]
-        self.inputs = nn.ModuleList(nn.ParameterList(t.clone() for t in sample.tensors) for sample in samples)
+        self.inputs = nn.ModuleList(
+            nn.ParameterList(nn.Parameter(t.clone(), t.is_floating_point()) for t in sample.tensors)
+            for sample in samples
+        )
         self.calls = [lambda *xs, call=sample.call: call(module, *xs) for sample in samples]
 
     def forward(self, scale):
@@ -33,7 +36,7 @@ def run_rank(rank, store):
         model(1.0 + rank).backward()
         ((alone(1.0) + alone(2.0)) / 2).backward()
     for shared, expected in zip(model.parameters(), alone.parameters(), strict=True):
-        assert relative_error(shared.grad, expected.grad) < 1e-4
+        assert not expected.requires_grad or relative_error(shared.grad, expected.grad) < 1e-4
     dist.destroy_process_group()
 
 

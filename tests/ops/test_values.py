@@ -102,7 +102,7 @@ def test_recomputing_the_edges_matches_too(case, backend, monkeypatch):
 @pytest.mark.parametrize("name", [name for name, make in s.SAMPLES.items() if make().differentiable])
 def test_each_gradient_alone(name, backend):
     sample = s.SAMPLES[name]().to(torch.float32, backend.device)
-    for wanted in sample.tensors:
+    for wanted in filter(torch.is_floating_point, sample.tensors):
         for tensor in sample.tensors:
             tensor.requires_grad_(tensor is wanted)
         assert sample.excess() <= 1

@@ -38,10 +38,6 @@ def train(learner):
     return history, (learner.model if isinstance(learner, CswmLearner) else learner.agent).state_dict()
 
 
-def without_counters(history, weights):
-    return history, {name: tensor for name, tensor in weights.items() if not name.endswith("calls")}
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_a_recording_trains_as_the_update_does(case, monkeypatch):
     """As a CUDA graph does, it fixes shapes, Python's values and which tensors are used, and refuses any read."""
@@ -50,7 +46,7 @@ def test_a_recording_trains_as_the_update_does(case, monkeypatch):
     monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
     eager = train(make(graph="off", **settings))
     monkeypatch.setattr("pyrep.agents.cswm.update.replayed", lambda *arguments: replayed(*arguments[:2], "on"))
-    torch.testing.assert_close(without_counters(*train(make(**settings))), without_counters(*eager))
+    torch.testing.assert_close(train(make(**settings)), eager)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -58,7 +54,7 @@ def test_a_recording_trains_as_the_update_does(case, monkeypatch):
 def test_a_cuda_graph_trains_as_the_update_does(case):
     make, settings = CASES[case]
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        eager, graph = (without_counters(*train(make("cuda", graph=graph, **settings))) for graph in ("off", "on"))
+        eager, graph = (train(make("cuda", graph=graph, **settings)) for graph in ("off", "on"))
     torch.testing.assert_close(graph, eager, rtol=1e-3, atol=1e-4)
 
 
