@@ -28,10 +28,7 @@ class Part {
         out_(own, op.backward ? chunk_ * pixels_ : kTile, layer_.width),
         bias_(own, 1, layer_.width),
         steps_(own.take<Step>(larger(kTile, layer_.inputs))) {
-    if (layer_.grads.weight) {
-      weight_grad_ = {own, round_up(layer_.inputs, kLanes<Acc>), layer_.width};
-      turned_ = {own, kLanes<Acc>, layer_.inputs};
-    }
+    if (layer_.grads.weight) weight_grad_ = {own, round_up(layer_.inputs, kLanes<Acc>), layer_.width};
     if (op.x_grad) {
       patches_ = {own, kTile, layer_.inputs};
       picked_ = {own, kTile, layer_.width};
@@ -89,20 +86,7 @@ class Part {
   void write_gradients() {
     if (parts_.index == 0 && layer_.grads.bias)
       parts_.write_total<Acc>(bias_[0], layer_.width, weights(layer_.grads.bias), 0);
-    if (!layer_.grads.weight) return;
-    const int64_t bands = ceil_div(layer_.width, kLanes<Acc>), end = part_start(bands, parts_.index + 1, parts_.count);
-    for (int64_t band = part_start(bands, parts_.index, parts_.count); band < end; ++band) {
-      const int64_t first = band * kLanes<Acc>;
-      for (int64_t k = 0; k < layer_.inputs; k += kLanes<Acc>) {
-        V square[kLanes<Acc>] = {};
-        for (int part = 0; part < parts_.count; ++part)
-          for (int r = 0; r < kLanes<Acc>; ++r) square[r] += load(parts_.copy_in(part, weight_grad_[k + r]) + first);
-        transpose(square);
-        for (int r = 0; r < kLanes<Acc>; ++r) store(turned_[r] + k, square[r]);
-      }
-      for (int64_t r = 0; r < smaller(kLanes<Acc>, layer_.width - first); ++r)
-        weights(layer_.grads.weight).write((first + r) * layer_.inputs, layer_.inputs, turned_[r]);
-    }
+    if (layer_.grads.weight) linear_.write_turned_gradient(weight_grad_, parts_);
   }
 
  private:
@@ -212,7 +196,7 @@ class Part {
   Linear<Acc, kPaired> linear_;
   Rows<Acc> images_, out_, bias_;  // in backward, the last two hold gradients
   Step* const steps_;
-  Rows<Acc> weight_grad_, turned_, patches_, picked_;
+  Rows<Acc> weight_grad_, patches_, picked_;
   PairScratch<Acc> scratch_;
 };
 

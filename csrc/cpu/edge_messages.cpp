@@ -38,9 +38,11 @@ class Part {
       if (l < last_) activations_[l] = {own, kEdgeTile, layer.width};
       if (l == 0) continue;
       const bool computed = !op.backward || (l <= last_ && !op.kept_edges[l]);
-      linears_[l] = {
-          layer, op.weight_dtype, 0, layer.inputs, {computed, op.backward && l > lowest_, !!layer.grads.weight}, shared,
-          own};
+      const bool zeros_only_in_x =
+          op.layers[l - 1].activation == Activation::relu && (layer.normalised || layer.activation != Activation::relu);
+      const typename Linear<Acc, kPaired>::Uses uses{computed, op.backward && l > lowest_, !!layer.grads.weight,
+                                                     zeros_only_in_x};
+      linears_[l] = {layer, op.weight_dtype, 0, layer.inputs, uses, shared, own};
       if (l <= last_) edge_products_[l] = {own, kEdgeTile, layer.width};
     }
     z_ = {own, nodes, op.dim};

@@ -2,8 +2,7 @@
 // The packed weights are shared by all parts. Each part sums a gradient of its own.
 #pragma once
 
-#include "cpu/matmul.h"
-#include "cpu/parallel.h"
+#include "cpu/sparse.h"
 
 namespace pyrep::PYREP_ISA {
 
@@ -27,6 +26,7 @@ class Linear {
  public:
   struct Uses {
     bool forward, input_grad, weight_grad;
+    bool zeros_only_in_x = false;  // and not in y_grad
   };
 
   Linear() = default;
@@ -35,7 +35,9 @@ class Linear {
       : layer_(&layer), dtype_(dtype), first_column_(first_column), inputs_(inputs), width_(layer.width), uses_(uses) {
     if (uses.forward) transposed_ = {shared, words(inputs), width_};
     if (uses.input_grad) weight_ = {shared, words(width_), inputs};
-    if (uses.weight_grad) weight_grad_ = {own, width_, inputs};
+    // Only the left factor's zeros can be skipped, so then the weight's gradient is summed transposed.
+    turned_ = uses.zeros_only_in_x && !kPaired && width_ >= SparseProduct::kFewestColumns;
+    if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
     staging_ = {own, kLanes<Acc>, inputs};
   }
 
@@ -43,10 +45,7 @@ class Linear {
   void prepare(const Parts& parts) const {
     if (!uses_.forward && !uses_.input_grad) return;
     const Tensor<Acc> weight{layer_->values.weight, dtype_};
-    const int64_t bands = ceil_div(width_, kLanes<Acc>);
-    const int64_t end = part_start(bands, parts.index + 1, parts.count);
-    for (int64_t band = part_start(bands, parts.index, parts.count); band < end; ++band) {
-      const int64_t first = band * kLanes<Acc>, count = smaller(kLanes<Acc>, width_ - first);
+    for_each_band(parts, [&](int64_t first, int64_t count) {
       for (int64_t r = 0; r < kLanes<Acc>; ++r) {
         // A block of columns is a stride that the hardware does not foresee.
         if (first + r + kLanes<Acc> < width_)
@@ -56,13 +55,14 @@ class Linear {
       }
       if (uses_.input_grad) pack_across(staging_, count, weight_, words(first));
       if (uses_.forward) pack_transposed(first);
-    }
+    });
   }
 
   // y = start + x W^T
   void forward(const Rows<Acc>& x, int64_t count, Panels<Acc> start, const Rows<Acc>& y,
                PairScratch<Acc> scratch) const {
-    multiply<kPaired, Acc>({count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
+    multiply_skipping_zeros<kPaired, Acc>(
+        {count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
   }
 
   const Panels<Acc>& transposed() const { return transposed_; }
@@ -71,31 +71,38 @@ class Linear {
   void input_gradient(const Rows<Acc>& y_grad, int64_t count, Panels<Acc> start, const Rows<Acc>& x_grad,
                       PairScratch<Acc> scratch, int64_t first = 0, int64_t end = -1) const {
     const Strided<Acc> left = along(y_grad, count, scratch.left);
-    multiply<kPaired, Acc>({count, end < 0 ? inputs_ : end, words(width_), left, weight_, start, x_grad}, first);
+    first -= first % kPanelWidth<Acc>;
+    multiply_skipping_zeros<kPaired, Acc>({count, (end < 0 ? inputs_ : end) - first, words(width_), left,
+                                           weight_.from(0, first), start.from(0, first),
+                                           Panels<Acc>(x_grad).from(0, first)});
   }
 
   // weight_grad += y_grad^T x
   void add_weight_gradient(const Rows<Acc>& y_grad, const Rows<Acc>& x, int64_t count, PairScratch<Acc> scratch) {
     if (!uses_.weight_grad) return;
-    const Rows<Acc> left = across(y_grad, count, scratch.left);
-    multiply<kPaired, Acc>({width_,
-                            inputs_,
-                            words(count),
-                            {left.data, 1, left.step},
-                            across(x, count, scratch.right),
-                            begun_ ? weight_grad_ : Panels<Acc>{},
-                            weight_grad_});
+    const Rows<Acc> left = across(turned_ ? x : y_grad, count, scratch.left);
+    const Rows<Acc> right = across(turned_ ? y_grad : x, count, scratch.right);
+    const Panels<Acc> start = begun_ ? weight_grad_ : Panels<Acc>{};
+    multiply_skipping_zeros<kPaired, Acc>({turned_ ? inputs_ : width_,
+                                           gradient_columns(),
+                                           words(count),
+                                           {left.data, 1, left.step},
+                                           right,
+                                           start,
+                                           weight_grad_});
     begun_ = true;
   }
 
   // Ends a part's sum, which is zero if the part had no rows.
   void close_weight_gradient() const {
-    if (uses_.weight_grad && !begun_) __builtin_memset(weight_grad_.data, 0, weight_grad_.size(inputs_) * sizeof(Acc));
+    if (uses_.weight_grad && !begun_)
+      __builtin_memset(weight_grad_.data, 0, weight_grad_.size(gradient_columns()) * sizeof(Acc));
   }
 
   // Adds up the parts' gradients, for this part's share of the rows.
   void write_weight_gradient(const Parts& parts) const {
     if (!uses_.weight_grad) return;
+    if (turned_) return write_turned_gradient(weight_grad_, parts);
     const int64_t end = part_start(width_, parts.index + 1, parts.count);
     for (int64_t row = part_start(width_, parts.index, parts.count); row < end; ++row)
       for (int64_t column = 0; column < inputs_; column += kPanelWidth<Acc>)
@@ -103,7 +110,33 @@ class Linear {
                                {layer_->grads.weight, dtype_}, row * layer_->inputs + first_column_ + column);
   }
 
+  // The same from sums that are inputs by width, with rows up to a whole vector.
+  void write_turned_gradient(const Panels<Acc>& sums, const Parts& parts) const {
+    const Tensor<Acc> grad{layer_->grads.weight, dtype_};
+    for_each_band(parts, [&](int64_t first, int64_t count) {
+      for (int64_t k = 0; k < inputs_; k += kLanes<Acc>) {
+        Vec<Acc> square[kLanes<Acc>] = {};
+        for (int part = 0; part < parts.count; ++part)
+          for (int r = 0; r < kLanes<Acc>; ++r) square[r] += load(parts.copy_in(part, sums.at(k + r, first)));
+        transpose(square);
+        for (int r = 0; r < kLanes<Acc>; ++r) store(staging_[r] + k, square[r]);
+      }
+      for (int64_t r = 0; r < count; ++r)
+        grad.write((first + r) * layer_->inputs + first_column_, inputs_, staging_[r]);
+    });
+  }
+
  private:
+  int64_t gradient_columns() const { return turned_ ? width_ : inputs_; }
+
+  // Calls visit(first, count) for this part's share of the weight's rows, a vector's worth at a time.
+  template <class Visit>
+  void for_each_band(const Parts& parts, Visit visit) const {
+    const int64_t bands = ceil_div(width_, kLanes<Acc>), end = part_start(bands, parts.index + 1, parts.count);
+    for (int64_t band = part_start(bands, parts.index, parts.count); band < end; ++band)
+      visit(band * kLanes<Acc>, smaller(kLanes<Acc>, width_ - band * kLanes<Acc>));
+  }
+
   static int64_t words(int64_t values) { return kPaired ? ceil_div(values, 2) : values; }
 
   // May work in place.
@@ -167,7 +200,7 @@ class Linear {
   DType dtype_{};
   int64_t first_column_ = 0, inputs_ = 0, width_ = 0;
   Uses uses_{};
-  bool begun_ = false;
+  bool turned_ = false, begun_ = false;
   Panels<Acc> transposed_, weight_, weight_grad_;
   Rows<Acc> staging_;
 };

@@ -36,6 +36,12 @@ struct Panels {
   Acc* at(int64_t row, int64_t column) const {
     return data + row * row_step + column / kPanelWidth<Acc> * panel_step + column % kPanelWidth<Acc>;
   }
+  // `column` must begin a panel.
+  Panels from(int64_t row, int64_t column) const {
+    Panels rest = *this;
+    if (data) rest.data = at(row, column);
+    return rest;
+  }
 };
 
 // Where one term of the sum lies in each factor.
@@ -127,12 +133,10 @@ PYREP_INLINE void multiply_panel(const Product<Acc>& p, int64_t column) {
   if (tall < p.rows) multiply_tiles<kPaired, kListed, 4, kVectors>(p, column, tall, p.rows);
 }
 
-// Columns before the panel that holds `first_column` are left alone.
 template <bool kPaired, class Acc, bool kListed = false>
-static void multiply(const Product<Acc>& p, int64_t first_column = 0) {
+static void multiply(const Product<Acc>& p) {
   if (p.rows == 0) return;
-  for (int64_t column = first_column / kPanelWidth<Acc> * kPanelWidth<Acc>; column < p.columns;
-       column += kPanelWidth<Acc>) {
+  for (int64_t column = 0; column < p.columns; column += kPanelWidth<Acc>) {
     const int64_t vectors = ceil_div(p.columns - column, kLanes<Acc>);
     if (vectors >= kTileVectors) multiply_panel<kPaired, kListed, kTileVectors>(p, column);
     else if (vectors == 1) multiply_panel<kPaired, kListed, 1>(p, column);

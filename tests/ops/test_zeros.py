@@ -1,0 +1,57 @@
+"""The products that skip zeros. With small integers every sum is exact, so they must equal the reference."""
+
+import pytest
+import torch
+
+from pyrep import ops
+from pyrep.ops.samples import Sample
+
+
+def integers(*shape, filled=1.0):
+    return torch.randint(-2, 3, shape).float() * (torch.rand(shape) < filled)
+
+
+def network(rows, inputs, width, outputs):
+    """Most of its inputs are zero, and so are most activations and their gradients."""
+
+    def call(module, x, w1, b1, w2):
+        return module.mlp(x, [ops.Layer(w1, b1, activation="relu"), ops.Layer(w2)])
+
+    bias = torch.full((width,), 0.5 - round((inputs / 2) ** 0.5))
+    return Sample(call, [integers(rows, inputs, filled=0.2), integers(width, inputs), bias, integers(outputs, width)])
+
+
+def assert_exact(sample):
+    for actual, expected in zip(sample.results(), sample.expected(), strict=True):
+        torch.testing.assert_close(actual.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(97, 130, 201, 115), (25, 33, 129, 57), (200, 120, 1100, 3), (96, 1500, 120, 2), (40, 700, 400, 1)],
+    ids=["ragged", "smallest", "too many rows for one set of masks", "too deep for one", "a layer at a time"],
+)
+def test_networks(sizes, backend):
+    assert_exact(network(*sizes).to(torch.float32, backend.device))
+
+
+@pytest.mark.parametrize("width", range(29, 220, 7))
+def test_every_length_of_run(width, backend):
+    assert_exact(network(30, 24, width, 1).to(torch.float32, backend.device))
+
+
+def test_a_padded_convolution(backend):
+    def call(module, *tensors):
+        return module.conv2d(*tensors, padding=1, relu=True)
+
+    sample = Sample(call, [integers(30, 23, 4, 5), integers(40, 23, 3, 3), torch.full((40,), -30.5)])
+    assert sample.to(torch.float32, backend.device).excess() <= 1  # not exact, since forward may be Winograd's
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [(0, 0), (-1, -1)], ids=["first", "last"])
+@pytest.mark.parametrize("tensor", [0, 1, 3], ids=["x", "w1", "w2"])
+def test_zero_times_what_is_not_finite_is_still_nan(tensor, place, value, backend):
+    sample = network(50, 130, 201, 115)
+    sample.tensors[tensor][place] = value
+    assert_exact(sample.to(torch.float32, backend.device))
