@@ -72,3 +72,4 @@ class MetaWorldTask(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.env.close()
+        self.env.mujoco_renderer = None  # left until Python exits, its finaliser prints a traceback

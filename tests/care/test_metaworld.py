@@ -94,6 +94,7 @@ def test_video(tmp_path):
     video = cv2.VideoCapture(str(tmp_path / "policy.mp4"))
     assert video.get(cv2.CAP_PROP_FRAME_COUNT) == 3, done.stderr
     assert video.read()[1].std() > 10
+    assert "Traceback" not in done.stderr
 
 
 def test_no_worker_outlives_a_killed_run(tmp_path):
