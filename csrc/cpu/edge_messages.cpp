@@ -38,10 +38,10 @@ class Part {
       if (l < last_) activations_[l] = {own, kEdgeTile, layer.width};
       if (l == 0) continue;
       const bool computed = !op.backward || (l <= last_ && !op.kept_edges[l]);
-      const bool zeros_only_in_x =
+      const bool x_is_sparser =
           op.layers[l - 1].activation == Activation::relu && (layer.normalised || layer.activation != Activation::relu);
       const typename Linear<Acc, kPaired>::Uses uses{computed, op.backward && l > lowest_, !!layer.grads.weight,
-                                                     zeros_only_in_x};
+                                                     x_is_sparser};
       linears_[l] = {layer, op.weight_dtype, 0, layer.inputs, uses, shared, own};
       if (l <= last_) edge_products_[l] = {own, kEdgeTile, layer.width};
     }

@@ -26,7 +26,7 @@ class Linear {
  public:
   struct Uses {
     bool forward, input_grad, weight_grad;
-    bool zeros_only_in_x = false;  // and not in y_grad
+    bool x_is_sparser = false;  // than y_grad, as far as the caller knows
   };
 
   Linear() = default;
@@ -36,7 +36,7 @@ class Linear {
     if (uses.forward) transposed_ = {shared, words(inputs), width_};
     if (uses.input_grad) weight_ = {shared, words(width_), inputs};
     // Only the left factor's zeros can be skipped, so then the weight's gradient is summed transposed.
-    turned_ = uses.zeros_only_in_x && !kPaired && width_ >= SparseProduct::kFewestColumns;
+    turned_ = uses.x_is_sparser && !kPaired && width_ >= SparseProduct::kFewestColumns;
     if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
     staging_ = {own, kLanes<Acc>, inputs};
   }

@@ -19,16 +19,20 @@ class SparseProduct {
  public:
   static constexpr int kFewestColumns = 7 * kWidth + 1;  // fewer sums wait for each other
 
-  // Judges by a fixed sample. A wrong guess only costs time.
-  static bool pays(const Product<float>& p) {
-    if (p.rows < 24 || p.depth < 24 || p.columns < kFewestColumns) return false;
+  // Judges by a fixed sample of value(row, column). A wrong guess only costs time.
+  template <class Value>
+  static bool is_sparse(int64_t rows, int64_t columns, Value value) {
+    if (rows < 24 || columns < 24) return false;
     constexpr uint32_t kSamples = 128;
     int filled = 0;
-    for (uint32_t i = 0; i < kSamples; ++i) {
-      const uint64_t row = i * p.rows / kSamples, k = uint64_t{i * 0x9e3779b9} * p.depth >> 32;
-      filled += p.a.data[row * p.a.row_step + k * p.a.depth_step] != 0;
-    }
+    for (uint32_t i = 0; i < kSamples; ++i)
+      filled += value(i * rows / kSamples, uint64_t{i * 0x9e3779b9} * columns >> 32) != 0;
     return filled <= kMostDensity * kSamples;
+  }
+
+  static bool pays(const Product<float>& p) {
+    const auto value = [&](int64_t row, int64_t k) { return p.a.data[row * p.a.row_step + k * p.a.depth_step]; };
+    return p.columns >= kFewestColumns && is_sparse(p.rows, p.depth, value);
   }
 
   // The left factor must be `Rows`, as they are or transposed.

@@ -15,6 +15,7 @@ class Part {
       : op_(op),
         layer_(op.layer),
         parts_(parts),
+        uses_{!op.backward, !!op.x_grad, !!layer_.grads.weight, layer_.grads.weight && has_sparse_inputs()},
         block_(kColumnUnit * larger(1, kBlockBytes / (kColumnUnit * layer_.width * sizeof(Acc)))),
         x_(own, op.rows, smaller(block_, layer_.inputs)),
         out_(own, op.rows, layer_.width),
@@ -67,8 +68,16 @@ class Part {
 
   Tensor<Acc> tensor(const void* data) const { return {const_cast<void*>(data), op_.dtype}; }
 
+  bool has_sparse_inputs() const {
+    return SparseProduct::is_sparse(op_.rows, layer_.inputs, [&](int64_t row, int64_t column) {
+      Acc values[kLanes<Acc>];
+      tensor(op_.x).read(row * layer_.inputs + column, 1, values);
+      return values[0];
+    });
+  }
+
   Linear<Acc, kPaired> linear_at(int64_t first, int64_t count, Arena& room) const {
-    return {layer_, op_.weight_dtype, first, count, {!op_.backward, !!op_.x_grad, !!layer_.grads.weight}, room, room};
+    return {layer_, op_.weight_dtype, first, count, uses_, room, room};
   }
 
   template <class Visit>
@@ -91,6 +100,7 @@ class Part {
   const WideLinear& op_;
   const Layer& layer_;
   const Parts parts_;
+  const typename Linear<Acc, kPaired>::Uses uses_;
   const int64_t block_;
   Rows<Acc> x_, out_, bias_;
   PairScratch<Acc> scratch_;
