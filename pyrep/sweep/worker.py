@@ -1,5 +1,6 @@
 """What a Ray worker does for one run. It may be called again after any crash."""
 
+import signal
 import sys
 import time
 import traceback
@@ -18,6 +19,8 @@ def work(job: Job, out: Path, threads: int, device: str) -> str | None:
     """Finishes the run. Returns why it failed, if it did."""
     if not (out / "logs").is_dir():
         return f"a node cannot see {out}. Every node needs it, at that path, on a shared file system"
+    # Ray cancels a run through Ctrl-C, which a cluster that a script started in the background would ignore.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with (out / "logs" / f"{job.name}.log").open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
         try:
             import torch

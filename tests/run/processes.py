@@ -1,9 +1,11 @@
 """Real processes to stop and kill."""
 
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import psutil
 
@@ -17,7 +19,9 @@ def wait_until(condition, seconds=120):
 
 
 @contextmanager
-def pyrep_process(command, **options):
+def pyrep_process(command, ctrl_c=signal.SIG_DFL):
+    """`ctrl_c` is not inherited, since a test run in the background ignores it."""
+    options = {"preexec_fn": partial(signal.signal, signal.SIGINT, ctrl_c)}
     arguments = [sys.executable, "-m", "pyrep", *command.split()]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
         try:

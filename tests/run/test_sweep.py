@@ -96,13 +96,18 @@ def test_a_local_sweep_survives_a_failure_keeps_to_loopback_and_skips_what_is_do
     assert "0 of 1 runs are left" in capsys.readouterr().err
 
 
-def test_ctrl_c_saves_every_run_and_leaves_no_process(tmp_path):
-    with pyrep_process(f"sweep {sweep_file(tmp_path, TINY + 'steps = 10_000_000')}") as sweep:
+@pytest.mark.parametrize(
+    ("number", "ctrl_c", "code"),
+    [(signal.SIGINT, signal.SIG_DFL, 130), (signal.SIGTERM, signal.SIG_IGN, -signal.SIGTERM)],
+    ids=["ctrl-c", "sigterm in the background"],
+)
+def test_a_signal_saves_every_run_and_leaves_no_process(number, ctrl_c, code, tmp_path):
+    with pyrep_process(f"sweep {sweep_file(tmp_path, TINY + 'steps = 10_000_000')}", ctrl_c) as sweep:
         wait_until(lambda: any("step/s" in log.read_text() for log in tmp_path.glob("runs/logs/*")))
         family = psutil.Process(sweep.pid).children(recursive=True)
-        sweep.send_signal(signal.SIGINT)
+        sweep.send_signal(number)
         assert "The same command goes on" in sweep.communicate()[1]
-    assert (sweep.returncode, saves(*runs_in(tmp_path))) == (130, 1)
+    assert (sweep.returncode, saves(*runs_in(tmp_path))) == (code, 1)
     wait_until(lambda: not any(map(is_alive, family)))
 
 
