@@ -23,4 +23,5 @@ def describe(group: Group) -> tuple[str, list[Table], list[Picture]]:
     logged = dict.fromkeys(key for e in group.experiments for row in e.runs[0].log for key in row)
     panels = {key: (key, group.experiments) for key in logged if key not in ("step", "wall_s")}
     tables = [scores_table(group.experiments, _METRICS), *published]
-    return f"C-SWM on {group.protocol['source']}", tables, figures.curves("Losses", panels, log=True)
+    title = f"C-SWM, evaluated on {group.protocol['source']}"
+    return title, tables, figures.curves("Losses", panels, log=True)
