@@ -82,9 +82,9 @@ def update_contenders(
         return step
 
     updates = {"pyrep": ours("auto")} | ({} if device == "cpu" else {"pyrep graph": ours("on")})
+    for update in updates.values():
+        for _ in range(FIRST_CALLS + 1):  # which record it
+            update()
     updates |= {"eager": theirs(lambda function: function), "compiled": theirs(torch.compile)}
-    for _ in range(FIRST_CALLS + 1):  # which record it
-        for name in updates.keys() - {"eager", "compiled"}:
-            updates[name]()
     # One callable for both, so that it is timed once.
     return {name: Contender(update, update, None) for name, update in updates.items()}

@@ -1,5 +1,7 @@
 """Frames from anyone's Gymnasium environment."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
@@ -10,15 +12,22 @@ from pyrep.errors import InputError
 from pyrep.pixels import Array, PixelScale, channels_last
 
 
+@contextmanager
+def making(name: str, hint: str = "") -> Iterator[None]:
+    """Turns Gymnasium's failure to make an environment into an error for the user."""
+    try:
+        yield
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"cannot make {name!r}: {error} {hint}".rstrip()) from error
+
+
 def make_with_images(name: str, hint: str) -> gymnasium.Env[Any, Any]:
     """An environment whose observations are images, or else one that renders them."""
-    try:
+    with making(name, hint):
         env = gymnasium.make(f"ale_py:{name}" if name.startswith("ALE/") else name)
         if _image_key(env.observation_space) is None:
             env.close()
             env = gymnasium.make(name, render_mode="rgb_array")
-    except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"cannot make {name!r}: {error} {hint}") from error
     return env
 
 

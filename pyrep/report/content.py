@@ -44,5 +44,5 @@ def shown(cell: Cell, digits: int) -> str:
     return str(cell)
 
 
-def is_text(table: Table, column: int) -> bool:
-    return any(isinstance(row[column], str) for row in table.rows)
+def text_columns(table: Table) -> list[bool]:
+    return [any(isinstance(row[column], str) for row in table.rows) for column in range(len(table.columns))]

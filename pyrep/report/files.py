@@ -9,7 +9,7 @@ from typing import Any
 from pyrep.errors import InputError
 from pyrep.report import care, cswm, formats, mpr
 from pyrep.report.content import Picture, Section
-from pyrep.report.runs import Group, gather
+from pyrep.report.runs import Experiment, Group, gather
 from pyrep.storage import atomic_file
 
 _DESCRIBERS = {"cswm": cswm.describe, "mpr": mpr.describe, "care": care.describe}
@@ -56,11 +56,15 @@ def section_of(group: Group) -> Section:
     return Section(title, _protocol(group), tables, pictures, galleries)
 
 
+def _keys(group: Group, experiment: Experiment) -> list[str]:
+    return [group.method, _protocol(group), experiment.env, experiment.label]
+
+
 def _score_rows(groups: Sequence[Group]) -> Iterator[list[Any]]:
     yield [*_KEYS, "metric", "mean", "standard_error", "seeds"]
     for group in groups:
         for experiment in group.experiments:
-            keys = [group.method, _protocol(group), experiment.env, experiment.label]
+            keys = _keys(group, experiment)
             for metric in dict.fromkeys(name for run in experiment.runs for name in run.results["metrics"]):
                 yield [*keys, metric, *(experiment.mean(metric) or ())]
 
@@ -71,5 +75,4 @@ def _run_rows(groups: Sequence[Group]) -> Iterator[list[Any]]:
     columns = [*dict.fromkeys(name for row in numbers for name in row)]
     yield [*_KEYS, "seed", "run", *columns]
     for (group, experiment, run), row in zip(runs, numbers, strict=True):
-        keys = [group.method, _protocol(group), experiment.env, experiment.label]
-        yield [*keys, run.folder.settings["seed"], str(run.folder.path), *map(row.get, columns)]
+        yield [*_keys(group, experiment), run.folder.settings["seed"], str(run.folder.path), *map(row.get, columns)]

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from tabulate import tabulate
 
-from pyrep.report.content import Section, Table, is_text, shown
+from pyrep.report.content import Section, Table, shown, text_columns
 
 MARK = '<meta name="generator" content="pyrep report">'
 
@@ -21,7 +21,7 @@ def html(sections: Sequence[Section], left_out: Mapping[str, str]) -> str:
     )
     templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
     page = templates.get_template("page.html")
-    return page.render(sections=sections, left_out=left_out, shown=shown, is_text=is_text, mark=MARK)
+    return page.render(sections=sections, left_out=left_out, shown=shown, text_columns=text_columns, mark=MARK)
 
 
 def _plain(text: str) -> str:
@@ -31,7 +31,7 @@ def _plain(text: str) -> str:
 
 def markdown_table(table: Table) -> str:
     rows = [[_plain(c) if isinstance(c, str) else shown(c, table.digits) for c in row] for row in table.rows]
-    sides = ["left" if is_text(table, column) else "right" for column in range(len(table.columns))]
+    sides = ["left" if is_text else "right" for is_text in text_columns(table)]
     return tabulate(rows, [*map(_plain, table.columns)], "pipe", disable_numparse=True, colalign=sides)
 
 

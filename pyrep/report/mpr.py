@@ -33,7 +33,8 @@ def describe(group: Group) -> tuple[str, list[Table], list[Picture]]:
     for games, members in alike.items():
         if games:
             table, picture = _aggregates({label: [by_game[g][label] for g in games] for label in members}, games)
-            tables, pictures = [*tables, table], [*pictures, picture]
+            tables.append(table)
+            pictures.append(picture)
     tables.append(_games_table(by_game, labels, is_atari))
     for metric, title in (("training_score", "Score in training"), ("latent_spread", "Spread of the latent states")):
         pictures += figures.curves(title, {game: (metric, [*row.values()]) for game, row in by_game.items()})

@@ -12,6 +12,7 @@ import gymnasium
 from pyrep.agents.care.config import Config
 from pyrep.agents.care.text import DESCRIPTIONS
 from pyrep.envs import metaworld
+from pyrep.envs.external import making
 from pyrep.envs.pool import Make
 from pyrep.errors import InputError
 from pyrep.run.config import choose
@@ -42,10 +43,13 @@ def _spelt(name: str) -> str:
     return choose("task", metaworld.canonical(name), [*_shipped(), "MT10", "MT50"], typed=name)
 
 
+def _parts(listing: str) -> list[str]:
+    return [part.strip() for part in listing.split(",") if part.strip()]
+
+
 def _names(listing: str) -> list[str]:
-    parts = [part.strip() for part in listing.split(",") if part.strip()]
     benchmarks = {"MT10": metaworld.MT10, "MT50": tuple(_shipped())}
-    return [name for part in parts for name in benchmarks.get(part.upper()) or [_spelt(part)]]
+    return [name for part in _parts(listing) for name in benchmarks.get(part.upper()) or [_spelt(part)]]
 
 
 def _tidy(text: str) -> str:
@@ -83,7 +87,7 @@ def find_tasks(config: Config, given: Sequence[Task] | None = None) -> tuple[lis
     tasks = [task._replace(description=_tidy(task.description or _shipped().get(task.name, ""))) for task in tasks]
     names = [task.name for task in tasks]
     _check_distinct(names)
-    listed = filter(None, map(str.strip, config.hold_out.split(",")))
+    listed = _parts(config.hold_out)
     held = {choose("task to hold out", n if n in names else metaworld.canonical(n), names, typed=n) for n in listed}
     if len(held) == len(tasks):
         raise InputError("there is no task to train on")
@@ -102,7 +106,5 @@ def maker_of(task: Task, config: Config, render_mode: str | None = None) -> Make
 
 
 def _registered(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
-    try:
+    with making(name):
         return gymnasium.make(name, **options)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"cannot make {name!r}: {error}") from error

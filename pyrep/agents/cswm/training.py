@@ -10,7 +10,7 @@ import torch
 from pyrep.agents.cswm import datasets
 from pyrep.agents.cswm.config import Config
 from pyrep.agents.cswm.evaluation import outcome_of
-from pyrep.agents.cswm.extractor import REDUCTION
+from pyrep.agents.cswm.extractor import CONVS
 from pyrep.agents.cswm.figures import horizon_figure, slots_figure
 from pyrep.agents.cswm.model import WorldModel
 from pyrep.agents.cswm.sampling import Sampler
@@ -34,7 +34,7 @@ class CswmTraining(Training):
         self.config, self.name = config, config.data.stem if config.data else str(config.env)
         self.episodes, self.held_out = datasets.training_and_evaluation(config)
         spaces = datasets.spaces_of(config, self.episodes, self.held_out)
-        maps = spaces.height * spaces.width * config.conv_width // (100 if REDUCTION[config.extractor] == 10 else 1)
+        maps = spaces.height * spaces.width * config.conv_width // CONVS[config.extractor][0].stride ** 2
         per_frame = 4 * (maps + 2 * config.slots * config.width) + self.episodes.frames[0].size
         batch = 2 * min(config.batch_size, self.episodes.transitions) * per_frame
         sizes = {"the frames": self.episodes.frames.nbytes, "a batch": batch}
