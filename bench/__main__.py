@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from bench import measure, report, workloads
-from bench.workload import Workload
+from bench.workload import DTYPES, Workload
 from pyrep.doctor import describe
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Among millions of ReLUs a few flip with any rounding, so these are wider than the tests' limits.
 ERROR_LIMITS = {"fp32": 5e-3, "bf16": 0.15, "fp16": 0.15}
 # On the CPU torch sums some 16-bit gradients in 16 bits. The table shows how far off that leaves a baseline.

@@ -13,6 +13,8 @@ from pyrep import ops
 from pyrep.ops.samples import Sample, probe, relative_error, with_gradients
 from pyrep.run.graphs import FIRST_CALLS
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 @dataclass
 class Contender:
@@ -48,15 +50,21 @@ def contenders_for(
     return {name: _contender(function, sample.tensors, expected) for name, function in functions.items()}
 
 
-def _contender(function: Callable[..., Tensor], tensors: Sequence[Tensor], expected: list[Tensor]) -> Contender:
+def passes(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Forward, and forward with backward."""
     leaves, forward = [tensor for tensor in tensors if tensor.requires_grad], partial(function, *tensors)
-    grad = probe(expected[0]).to(forward().dtype)
+    grad = probe(forward())
+    return forward, (lambda: torch.autograd.grad(forward(), leaves, grad)) if leaves else forward
+
+
+def _contender(function: Callable[..., Tensor], tensors: Sequence[Tensor], expected: list[Tensor]) -> Contender:
+    forward, step = passes(function, tensors)
 
     def error() -> float:
         pairs = zip(with_gradients(forward(), tensors), expected, strict=True)
         return max(relative_error(actual, exact.to(actual.dtype)) for actual, exact in pairs)
 
-    return Contender(forward, (lambda: torch.autograd.grad(forward(), leaves, grad)) if leaves else forward, error)
+    return Contender(forward, step, error)
 
 
 def update_contenders(
