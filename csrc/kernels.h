@@ -22,6 +22,7 @@
   X(batch_hinge_loss_forward, BatchHingeLoss)  \
   X(batch_hinge_loss_backward, BatchHingeLoss) \
   X(count_closer, CountCloser)                 \
+  X(pack_keys, PackKeys)                       \
   X(rescale, Rescale)                          \
   X(stack_frames, StackFrames)                 \
   X(ema_update, EmaUpdate)

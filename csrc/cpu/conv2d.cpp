@@ -2,6 +2,7 @@
 // of offsets. Each part takes a few whole images at a time, so that they stay in cache.
 //
 // With kPaired, forward pairs neighbouring channels, and the weight's gradient neighbouring images.
+#include "cpu/planes.h"
 #include "cpu/windows.h"
 #include "cpu/winograd.h"
 
@@ -24,7 +25,7 @@ class Part {
         image_size_(op.down.size * op.across.size * op.channels),
         chunk_(round_up(ceil_div(kChunkBytes, (image_size_ + pixels_ * layer_.width) * sizeof(Acc)), kPerWord)),
         linear_(layer_, op.weight_dtype, 0, layer_.inputs, {!op.backward, !!op.x_grad, false}, shared, own),
-        images_(own, 1, chunk_ * image_size_),
+        images_(own, 1, chunk_ * image_size_ + kLanes<Acc>),
         out_(own, op.backward ? chunk_ * pixels_ : kTile, layer_.width),
         bias_(own, 1, layer_.width),
         steps_(own.take<Step>(larger(kTile, layer_.inputs))) {
@@ -46,7 +47,8 @@ class Part {
     for_each_chunk([&](int64_t first, int64_t images) {
       const Acc* x = kPaired ? reinterpret_cast<const Acc*>(static_cast<const BFloat16*>(op_.x) + first * image_size_)
                              : widened_images(first, images);
-      for_each_window(op_, [&](const Window& window) {
+      for_each_window(op_, [&](Window window) {
+        if (is_banded() && !window.clip(band_start(0), band_start(1))) return;
         const Panels<Acc>& weight = linear_.transposed();
         int64_t depth = 0, corners[kTile], outputs[kTile];
         // Offsets count from the first tap, since a corner may lie outside the images.
@@ -93,14 +95,32 @@ class Part {
   Tensor<Acc> tensor(const void* data) const { return {const_cast<void*>(data), op_.dtype}; }
   Tensor<Acc> weights(void* data) const { return {data, op_.weight_dtype}; }
 
+  // With more parts than images, each takes a band of every image's output rows. Only forward has so many.
+  bool is_banded() const { return parts_.count > op_.batch; }
+  int64_t band_start(int later) const { return part_start(op_.down.outputs, parts_.index + later, parts_.count); }
+
   template <class Visit>
   void for_each_chunk(Visit visit) const {
-    const int64_t end = part_start(op_.batch, parts_.index + 1, parts_.count);
-    for (int64_t first = part_start(op_.batch, parts_.index, parts_.count); first < end; first += chunk_)
-      visit(first, smaller(chunk_, end - first));
+    const int64_t begin = is_banded() ? 0 : part_start(op_.batch, parts_.index, parts_.count);
+    const int64_t end = is_banded() ? op_.batch : part_start(op_.batch, parts_.index + 1, parts_.count);
+    for (int64_t first = begin; first < end; first += chunk_) visit(first, smaller(chunk_, end - first));
+  }
+
+  // Calls turn(a caller's image, its place in the workspace) for each of a chunk's images.
+  template <class Turn>
+  void for_each_image(const void* data, int64_t first, int64_t images, Turn turn) const {
+    for (int64_t image = 0; image < images; ++image)
+      tensor(data).with_pointer((first + image) * image_size_,
+                                [&](auto* planes) { turn(planes, images_[0] + image * image_size_); });
   }
 
   const Acc* widened_images(int64_t first, int64_t images) const {
+    if (op_.planar) {
+      for_each_image(op_.x, first, images, [&](const auto* planes, Acc* pixels) {
+        read_planes(planes, op_.channels, image_size_ / op_.channels, pixels);
+      });
+      return images_[0];
+    }
     if (size_of(op_.dtype) == sizeof(Acc)) return static_cast<const Acc*>(op_.x) + first * image_size_;
     tensor(op_.x).read(first * image_size_, images * image_size_, images_[0]);
     return images_[0];
@@ -166,7 +186,10 @@ class Part {
               });
           });
     });
-    tensor(op_.x_grad).write(first * image_size_, images * image_size_, sums);
+    if (!op_.planar) return tensor(op_.x_grad).write(first * image_size_, images * image_size_, sums);
+    for_each_image(op_.x_grad, first, images, [&](auto* planes, const Acc* pixels) {
+      write_planes(pixels, op_.channels, image_size_ / op_.channels, planes);
+    });
   }
 
   __attribute__((noinline)) void write_outputs(const int64_t* pixels, int64_t count) const {
@@ -204,16 +227,18 @@ class Part {
 
 void conv2d(const Conv2d& op, const Launch& launch) {
   const double work = double(op.batch) * op.down.outputs * op.across.outputs * op.layer.inputs * op.layer.width;
-  if (op.dtype == DType::f32 && !op.backward) {
+  if (op.dtype == DType::f32 && !op.backward && !op.planar) {
     const int count = part_count(launch, launch.threads, work, kWorkPerThread);
     if (Winograd<2>::pays(op) && Winograd<2>::run(op, count)) return;
     if (Winograd<3>::pays(op) && Winograd<3>::run(op, count)) return;
   }
   // Forward reads pairs of channels as words, straight from the images.
-  const bool pairable = op.backward || (op.channels % 2 == 0 && reinterpret_cast<uintptr_t>(op.x) % 4 == 0);
+  const bool pairable =
+      !op.planar && (op.backward || (op.channels % 2 == 0 && reinterpret_cast<uintptr_t>(op.x) % 4 == 0));
   with_arithmetic(op.dtype == DType::bf16 && !pairable ? DType::f32 : op.dtype, [&]<class Acc, bool kPaired>() {
     using P = Part<Acc, kPaired>;
-    const Phases<P, Conv2d> phases(op, part_count(launch, op.batch, work, kWorkPerThread));
+    const Phases<P, Conv2d> phases(
+        op, part_count(launch, op.backward ? op.batch : larger(op.batch, op.down.outputs), work, kWorkPerThread));
     phases.run(&P::prepare);
     phases.run(op.backward ? &P::backward : &P::forward);
     if (op.backward) phases.run(&P::write_gradients);

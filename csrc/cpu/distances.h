@@ -38,7 +38,7 @@ struct QueryTile {
       rows[r] = static_cast<const Acc*>(all.queries) + (first + smaller(r, count - 1)) * all.width;
   }
 
-  const Acc* keys_from(int64_t key) const { return static_cast<const Acc*>(all.keys) + key_start(all, key); }
+  const Acc* keys_from(int64_t key) const { return static_cast<const Acc*>(all.keys) + key_start(all.width, key); }
 
   // Calls visit(row, first key, distances, lanes that hold a key) for the keys in [begin, end).
   template <class Visit>

@@ -3,17 +3,21 @@
 // kept for backward leave the cache.
 //
 // A call has three phases: pack the weights, run the groups, and add up the parts' gradients.
+
+#include "cpu/direct_linear.h"
 #include "cpu/graph.h"
-#include "cpu/linear.h"
-#include "cpu/phases.h"
 
 namespace pyrep::PYREP_ISA {
 namespace {
 
-template <class Acc, bool kPaired>
+struct Network : EdgeMessages {
+  int threads;
+};
+
+template <class Acc, bool kPaired, class AnyLinear>
 class Part {
  public:
-  Part(const EdgeMessages& op, Parts parts, Arena& shared, Arena& own)
+  Part(const Network& op, Parts parts, Arena& shared, Arena& own)
       : op_(op),
         parts_(parts),
         last_(op.stage_count - 1),
@@ -25,8 +29,8 @@ class Part {
     const Layer& first = op.layers[0];
     for (int side = 0; side < sides_; ++side) {
       const bool computed = !op.backward || !op.kept_nodes;
-      first_[side] = {
-          first, op.weight_dtype, side * op.dim, op.dim, {computed, !!op.z_grad, !!first.grads.weight}, shared, own};
+      const LinearUses uses{computed, !!op.z_grad, !!first.grads.weight};
+      build(first_[side], first, side * op.dim, op.dim, uses, shared, own);
       products_[side] = {own, nodes, first.width};
       if (op.backward) product_grads_[side] = {own, nodes, first.width};
     }
@@ -40,9 +44,8 @@ class Part {
       const bool computed = !op.backward || (l <= last_ && !op.kept_edges[l]);
       const bool x_is_sparser =
           op.layers[l - 1].activation == Activation::relu && (layer.normalised || layer.activation != Activation::relu);
-      const typename Linear<Acc, kPaired>::Uses uses{computed, op.backward && l > lowest_, !!layer.grads.weight,
-                                                     x_is_sparser};
-      linears_[l] = {layer, op.weight_dtype, 0, layer.inputs, uses, shared, own};
+      const LinearUses uses{computed, op.backward && l > lowest_, !!layer.grads.weight, x_is_sparser};
+      build(linears_[l], layer, 0, layer.inputs, uses, shared, own);
       if (l <= last_) edge_products_[l] = {own, kEdgeTile, layer.width};
     }
     z_ = {own, nodes, op.dim};
@@ -83,6 +86,15 @@ class Part {
   }
 
  private:
+  void build(Linear<Acc, kPaired>& linear, const Layer& layer, int64_t first, int64_t inputs, LinearUses uses,
+             Arena& shared, Arena& own) const {
+    linear = {layer, op_.weight_dtype, first, inputs, uses, shared, own};
+  }
+  void build(DirectLinear<Acc>& linear, const Layer& layer, int64_t first, int64_t inputs, LinearUses, Arena&,
+             Arena&) const {
+    linear = {layer, op_.weight_dtype, first, inputs, op_.threads};
+  }
+
   Tensor<Acc> tensor(const void* data) const { return {const_cast<void*>(data), op_.dtype}; }
   int64_t start(int part) const { return part_start(op_.batch * op_.slots, part, parts_.count); }
 
@@ -175,8 +187,10 @@ class Part {
     });
     average(sums_);
     if (has_head_) {
-      for_each_receiver([&](int64_t row, int64_t) { out_.assign(row, stages_[last_ + 1].bias(), bias_count(row)); });
-      linears_[last_ + 1].forward(sums_.from(first), receivers, out_.from(first), out_.from(first), scratch_);
+      Acc* bias = stages_[last_ + 1].bias();
+      if (op_.pairs) for_each_receiver([&](int64_t row, int64_t) { out_.assign(row, bias, bias_count(row)); });
+      const Panels<Acc> start = op_.pairs ? out_.from(first) : Panels<Acc>::repeating(bias);
+      linears_[last_ + 1].forward(sums_.from(first), receivers, start, out_.from(first), scratch_);
     }
     for_each_receiver(
         [&](int64_t row, int64_t node) { tensor(op_.out).write(node * out_.width, out_.width, out_[row]); });
@@ -261,14 +275,14 @@ class Part {
     }
   }
 
-  const EdgeMessages& op_;
+  const Network& op_;
   const Parts parts_;
   const int last_;  // the last stage
   const bool has_head_;
   const int sides_;  // receiver, and sender if there are pairs
   int lowest_;       // backward stops at this layer
   Graph graph_;
-  Linear<Acc, kPaired> first_[2], linears_[kMaxLayers];
+  AnyLinear first_[2], linears_[kMaxLayers];
   Stage<Acc> stages_[kMaxLayers];
   PairScratch<Acc> scratch_;
   Rows<Acc> z_, products_[2], product_grads_[2], sums_, sum_grads_, out_, borrowed_grads_;  // per node
@@ -286,19 +300,37 @@ double multiply_adds(const EdgeMessages& op) {
   return per_node * op.batch * op.slots;
 }
 
+// Whether packing would cost more than it saves. Without it, each output ends in a sum across lanes.
+bool has_few_rows(const EdgeMessages& op, int64_t rows) {
+  static_assert(kFewRows <= kEdgeTile && kFewRows <= kNodeTile);
+  double weights = 0, outputs = 0;
+  for (int l = 0; l < op.layer_count; ++l) {
+    weights += double(op.layers[l].inputs) * op.layers[l].width;
+    outputs += op.layers[l].width;
+  }
+  return rows <= 12 || (rows <= kFewRows && weights >= 4 * rows * outputs);
+}
+
+template <class P>
+void run(const Network& op, int count) {
+  const Phases<P, Network> phases(op, count);
+  phases.run(&P::prepare);
+  phases.run(op.backward ? &P::backward : &P::forward);
+  if (op.backward) phases.run(&P::write_gradients);
+}
+
 }  // namespace
 
 void edge_messages(const EdgeMessages& op, const Launch& launch) {
-  // Each part packs and sums whole weights, which a handful of edges would not repay.
+  const Network network{op, launch.threads};
   const int64_t nodes = op.batch * op.slots, edges = nodes * (op.slots - op.pairs);
+  if (has_few_rows(op, larger(nodes, edges)))
+    return op.dtype == DType::f64 ? run<Part<double, false, DirectLinear<double>>>(network, 1)
+                                  : run<Part<float, false, DirectLinear<float>>>(network, 1);
+  // Each part packs and sums whole weights, which a handful of edges would not repay.
   const int count = part_count(launch, smaller(nodes, edges / kTileRows), multiply_adds(op), kWorkPerThread);
-  with_arithmetic(op.dtype, [&]<class Acc, bool kPaired>() {
-    using P = Part<Acc, kPaired>;
-    const Phases<P, EdgeMessages> phases(op, count);
-    phases.run(&P::prepare);
-    phases.run(op.backward ? &P::backward : &P::forward);
-    if (op.backward) phases.run(&P::write_gradients);
-  });
+  with_arithmetic(op.dtype,
+                  [&]<class Acc, bool kPaired>() { run<Part<Acc, kPaired, Linear<Acc, kPaired>>>(network, count); });
 }
 
 }  // namespace pyrep::PYREP_ISA

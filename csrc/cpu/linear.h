@@ -21,17 +21,18 @@ struct PairScratch {
   }
 };
 
+struct LinearUses {
+  bool forward, input_grad, weight_grad;
+  bool x_is_sparser = false;  // than y_grad, as far as the caller knows
+};
+
 template <class Acc, bool kPaired>
 class Linear {
  public:
-  struct Uses {
-    bool forward, input_grad, weight_grad;
-    bool x_is_sparser = false;  // than y_grad, as far as the caller knows
-  };
-
   Linear() = default;
   // Covers `inputs` columns of the layer's weight, from `first_column`.
-  Linear(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs, Uses uses, Arena& shared, Arena& own)
+  Linear(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs, LinearUses uses, Arena& shared,
+         Arena& own)
       : layer_(&layer), dtype_(dtype), first_column_(first_column), inputs_(inputs), width_(layer.width), uses_(uses) {
     if (uses.forward) transposed_ = {shared, words(inputs), width_};
     if (uses.input_grad) weight_ = {shared, words(width_), inputs};
@@ -199,7 +200,7 @@ class Linear {
   const Layer* layer_ = nullptr;
   DType dtype_{};
   int64_t first_column_ = 0, inputs_ = 0, width_ = 0;
-  Uses uses_{};
+  LinearUses uses_{};
   bool turned_ = false, begun_ = false;
   Panels<Acc> transposed_, weight_, weight_grad_;
   Rows<Acc> staging_;

@@ -210,17 +210,23 @@ PYREP_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
   if (at < end) body(at, int(end - at));
 }
 
-template <class Acc, class V>
-PYREP_INLINE Acc sum_lanes(V value) {
+// Folds the lanes into one, by halves.
+template <class Acc, class V, class Join>
+PYREP_INLINE Acc join_lanes(V value, Join join) {
   if constexpr (sizeof value == 2 * sizeof(Acc)) {
-    return value[0] + value[1];
+    return join(Acc(value[0]), Acc(value[1]));
   } else {
     union {
       V whole;
       typename VectorOf<Acc, sizeof(V) / 2>::Type halves[2];
     } split{value};
-    return sum_lanes<Acc>(split.halves[0] + split.halves[1]);
+    return join_lanes<Acc>(join(split.halves[0], split.halves[1]), join);
   }
+}
+
+template <class Acc, class V>
+PYREP_INLINE Acc sum_lanes(V value) {
+  return join_lanes<Acc>(value, [](auto a, auto b) PYREP_ALWAYS { return a + b; });
 }
 
 }  // namespace pyrep::PYREP_ISA

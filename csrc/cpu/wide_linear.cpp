@@ -100,7 +100,7 @@ class Part {
   const WideLinear& op_;
   const Layer& layer_;
   const Parts parts_;
-  const typename Linear<Acc, kPaired>::Uses uses_;
+  const LinearUses uses_;
   const int64_t block_;
   Rows<Acc> x_, out_, bias_;
   PairScratch<Acc> scratch_;

@@ -30,6 +30,13 @@ struct Window {
   const Conv2d& op;
   Stretch down, across;
 
+  // Keeps the output rows in [begin, end). False if it has none of them.
+  bool clip(int64_t begin, int64_t end) {
+    down.begin = larger(down.begin, begin);
+    down.end = smaller(down.end, end);
+    return down.begin < down.end;
+  }
+
   // Calls visit(offset from the patch's corner in the image, offset in the kernel, size) per row of taps.
   template <class Visit>
   PYREP_ALWAYS void for_each_run(Visit visit) const {

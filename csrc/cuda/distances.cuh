@@ -17,7 +17,7 @@ __device__ __forceinline__ float distance_to(const Distances& all, int64_t query
 }
 
 __device__ __forceinline__ const float* key_values(const Distances& all, int64_t key) {
-  return static_cast<const float*>(all.keys) + key_start(all, key);
+  return static_cast<const float*>(all.keys) + key_start(all.width, key);
 }
 
 __device__ __forceinline__ float key_distance(const Distances& all, int64_t query, int64_t key) {

@@ -13,6 +13,7 @@ struct Conv2d : LayerCall {
   int64_t batch, channels;
   ConvAxis down, across;
   uint8_t* active;  // [outputs] where the ReLU let a value through; null if no backward needs it
+  bool planar;      // the input and its gradient are [N, C, H, W]
 };
 
 }  // namespace pyrep

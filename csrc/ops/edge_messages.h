@@ -12,6 +12,8 @@
 namespace pyrep {
 
 constexpr int kMaxLayers = 8;
+// Up to this many edges, the CPU reads large weights in place.
+constexpr int kFewRows = 40;
 
 // The whole network, for the CPU.
 struct EdgeMessages {

@@ -51,7 +51,7 @@ class EmaPlan {
 
   bool describe(const Kernels& kernels, PyObject* const (&objects)[3], bool first, EmaPair& pair) {
     for (PyObject* object : objects)
-      if (object && !Py_IS_TYPE(object, torch.tensor) && !Py_IS_TYPE(object, torch.parameter)) return false;
+      if (object && !is_plain(object)) return false;
     try {
       const TensorView target(objects[0]);
       if (first) device = target.device();

@@ -59,6 +59,8 @@ inline bool is_lazily_negated(PyObject* tensor) {
   return Owned(PyObject_CallOneArg(torch.is_neg, tensor)).object == Py_True;
 }
 
+inline bool is_plain(PyObject* object) { return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter; }
+
 // Valid while the tensor is alive and unchanged.
 class TensorView {
  public:

@@ -35,10 +35,14 @@ _Keys = torch._C.DispatchKey
 _ORDINARY_KEYS = torch._C.DispatchKeySet(_Keys.BackendSelect).add(_Keys.ADInplaceOrView).raw_repr()
 
 
+def untraced() -> bool:
+    """True when no mode, transform or tracer is waiting to see ops go by."""
+    return not torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS and forward_ad._current_level < 0
+
+
 def unobserved() -> bool:
-    """True when no mode, transform, tracer or profiler is waiting to see ops go by."""
-    extra_keys = torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS
-    return not extra_keys and forward_ad._current_level < 0 and not torch._C._autograd._profiler_enabled()
+    """`untraced`, and no profiler either."""
+    return untraced() and not torch._C._autograd._profiler_enabled()
 
 
 def is_wrapper(tensor: Tensor | None) -> bool:
@@ -53,6 +57,10 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_neg() or tensor._is_zerotensor():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     return tensor.contiguous()
+
+
+def _all_dense(tensors: Tensors) -> Tensors:
+    return tensors if _backend.native.all_ready(tensors) else [t if t is None else dense(t) for t in tensors]
 
 
 def _all_plain(tensors: Tensors) -> bool:
@@ -158,14 +166,14 @@ class Op(ABC):
 
     def run(self, tensors: Any, options: Options) -> list[Tensor]:
         kernels, context = _backend.kernels_for(tensors[0])
-        tensors = [tensor if tensor is None else dense(tensor) for tensor in tensors]
+        tensors = _all_dense(tensors)
         outputs = self.allocate(tensors, *options)
         self.forward(kernels, context, tensors, outputs, *options)
         return outputs
 
     def run_backward(self, grad: Tensor, tensors: Any, kept: Any, needs: Sequence[bool], options: Options) -> Tensors:
         kernels, context = _backend.kernels_for(tensors[0])
-        tensors = [tensor if tensor is None else dense(tensor) for tensor in tensors]
+        tensors = _all_dense(tensors)
         grads = [torch.empty_like(tensor) if needs[i] else None for i, tensor in enumerate(tensors)]
         self.backward(kernels, context, dense(grad), tensors, [t.contiguous() for t in kept], grads, *options)
         return grads

@@ -12,7 +12,7 @@ def accumulator(tensor: Tensor) -> torch.dtype:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulator(tensor))
+    return tensor if tensor.dtype == torch.float32 else tensor.to(accumulator(tensor))
 
 
 def autocast_dtype(lead: Any) -> torch.dtype | None:
@@ -35,7 +35,7 @@ def autocast_input(x: Tensor) -> tuple[Tensor, Tensor]:
     On the CPU they stay in float32, since the kernels round them as they pack them.
     """
     dtype = autocast_dtype(x)
-    if dtype is None or x.dtype == torch.float64:
+    if dtype is None or x.dtype == torch.float64 or not x.is_floating_point():
         return x, x
     return x.to(dtype), x.new_empty(0, dtype=torch.float32 if x.is_cpu else dtype)
 

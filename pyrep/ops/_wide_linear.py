@@ -8,14 +8,12 @@ from torch import Tensor
 from pyrep.ops import _backend
 from pyrep.ops._layer_op import LayerOp
 
-# Fewer rows only stream the weight, which torch does as well without packing it.
-_FEWEST_ROWS, _FEWEST_INPUTS, _FEWEST_WEIGHTS = 4, 128, 2**16
+_FEWEST_INPUTS, _FEWEST_WEIGHTS = 128, 2**16
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` in the dtype of `x`."""
-    inputs = x.shape[-1]
-    suits = x.numel() >= _FEWEST_ROWS * inputs and inputs >= _FEWEST_INPUTS and weight.numel() >= _FEWEST_WEIGHTS
+    suits = x.numel() and x.shape[-1] >= _FEWEST_INPUTS and weight.numel() >= _FEWEST_WEIGHTS
     if suits and _backend.has_layer_kernels(x):
         return _op((x, weight, bias))
     return _op.reference((x, weight, bias))

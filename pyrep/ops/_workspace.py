@@ -1,4 +1,4 @@
-"""Scratch memory for the CPU's edge kernel: packed weights, tiles, and each thread's gradients.
+"""Scratch memory for the CPU's kernels: packed weights and keys, tiles, and each thread's gradients.
 
 Each calling thread keeps its block between calls, as cuBLAS does. Faulting in a fresh one can take longer than the
 kernel that uses it.
@@ -16,7 +16,7 @@ _local = threading.local()
 
 def workspace(size: int) -> Tensor:
     block: Tensor | None = getattr(_local, "block", None)
-    if block is None or len(block) < size:
+    if block is None or block.numel() < size:
         block = torch.empty(size, dtype=torch.uint8, device="cpu")
         _local.block = block if size <= KEPT_BYTES else None
     return block

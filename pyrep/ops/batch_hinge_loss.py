@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrep.ops._distances import key_panels
+from pyrep.ops._distances import empty_panels
 from pyrep.ops._op import Op
 from pyrep.ops._precision import widened
 from pyrep.ops._reduction import Reduction, reduce
@@ -81,8 +81,8 @@ class BatchHingeSums(Op):
         kernels: Any, context: int, tensors: Any, swapped: bool, out: Tensor, grad: Tensor | None, options: Any
     ) -> None:
         (margin, sigma), queries, keys = options, tensors[swapped], tensors[not swapped]
-        scale, panels = energy_scale(queries.shape[1], sigma), key_panels(keys.flatten(1))
-        kernels.batch_hinge_loss(context, queries.flatten(1), panels, out, grad, swapped, scale, margin)
+        scale = energy_scale(queries.shape[1], sigma)
+        kernels.batch_hinge_loss(context, queries, keys, empty_panels(keys), out, grad, swapped, scale, margin)
 
 
 _op = BatchHingeSums()

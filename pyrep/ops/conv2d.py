@@ -1,5 +1,6 @@
 """A convolution with its bias and ReLU, for the small images and layers of RL."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,36 +11,55 @@ from pyrep.ops import _backend
 from pyrep.ops._checks import check_float, check_like
 from pyrep.ops._layer_op import LayerOp
 from pyrep.ops._op import will_backward
+from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input, cast
 
 Pair = int | tuple[int, ...]
 
-# Larger weights leave the cache, and fewer outputs do not repay copying the patches. oneDNN takes both.
-_MOST_WEIGHTS, _FEWEST_OUTPUTS = 2**17, 17
+# Larger weights leave the cache, and fewer output pixels do not repay packing them. oneDNN takes both.
+_MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL = 2**18, 2048
+# With fewer products for each input value, a copy to channels last would take much of the time.
+_FEW_PRODUCTS = 256
 
 
 def conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: Pair = 1, padding: Pair = 0, relu: bool = False
 ) -> Tensor:
     """`F.conv2d` on [N, C, H, W], and then a ReLU if asked. It is quickest with both tensors channels last."""
-    check_float("x", x, "NCHW")
-    check_float("weight", weight, "OChw")
     x, like = autocast_input(x)
     if like is not x:
         weight, bias = cast(weight, like.dtype), cast(bias, like.dtype)
+    stride, padding, suits, is_light = planned(_plan, x, like, weight, bias, stride, padding)
+    if not (suits and _backend.has_layer_kernels(x)):
+        return reference(x, weight, bias, stride=stride, padding=padding, relu=relu)
+    planar = is_light and x.is_contiguous()
+    tensors = x if planar else x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1), bias
+    keep = relu and (torch.compiler.is_exporting() or will_backward(tensors))
+    return _op(tensors, stride, padding, relu, planar, keep).permute(0, 3, 1, 2)
+
+
+def _plan(
+    x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any
+) -> tuple[Pair, Pair, bool, bool]:
+    """Checks the arguments. Gives the stride and padding, whether the kernel suits, and whether it should read planes."""
+    check_float("x", x, "NCHW")
+    check_float("weight", weight, "OChw")
     check_like("weight", weight, "x", like, (weight.shape[0], x.shape[1], *weight.shape[2:]))
     if bias is not None:
         check_like("bias", bias, "x", like, weight.shape[:1])
     stride, padding = _pair("stride", stride, 1), _pair("padding", padding, 0)
     if any(not 0 < weight.shape[i + 2] <= x.shape[i + 2] + 2 * padding[i] for i in (0, 1)):
         raise ValueError(f"weight has a kernel of {list(weight.shape[2:])}, which does not fit {list(x.shape[2:])}")
-    if not (
-        _backend.has_layer_kernels(x) and 0 < weight.numel() <= _MOST_WEIGHTS and weight.shape[0] >= _FEWEST_OUTPUTS
-    ):
-        return reference(x, weight, bias, stride=stride, padding=padding, relu=relu)
-    tensors = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1), bias
-    keep = relu and (torch.compiler.is_exporting() or will_backward(tensors))
-    return _op(tensors, stride, padding, relu, keep).permute(0, 3, 1, 2)
+    weights = weight.numel()
+    if torch.compiler.is_compiling():  # one program may serve every size of image
+        return stride, padding, 0 < weights <= _MOST_WEIGHTS, False
+    pixels = x.shape[0] * math.prod(_output_sides(x.shape[2:], weight.shape[2:], stride, padding))
+    is_light = x.shape[1] > 1 and x.dtype != torch.bfloat16 and weights * pixels < _FEW_PRODUCTS * x.numel()
+    return stride, padding, 0 < weights <= min(_MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL * pixels), is_light
+
+
+def _output_sides(sides: Any, kernel: Any, stride: Any, padding: Any) -> list[int]:
+    return [(sides[i] + 2 * padding[i] - kernel[i]) // stride[i] + 1 for i in (0, 1)]
 
 
 def reference(
@@ -57,24 +77,27 @@ def _pair(name: str, value: Any, least: int) -> tuple[int, ...]:
 
 
 class Conv2d(LayerOp):
-    """Its tensors are channels last in shape too. With `keep`, forward notes which outputs the ReLU let through."""
+    """Its tensors are channels last in shape too, but for a `planar` input.
+
+    With `keep`, forward notes which outputs the ReLU let through.
+    """
 
     name = "conv2d"
-    options_schema = "int[] stride, int[] padding, bool relu, bool keep"
+    options_schema = "int[] stride, int[] padding, bool relu, bool planar, bool keep"
 
     def reference(self, tensors: Any, *options: Any) -> Tensor:
-        x, weight = (tensor.permute(0, 3, 1, 2) for tensor in tensors[:2])
+        x, weight = tensors[0] if options[3] else tensors[0].permute(0, 3, 1, 2), tensors[1].permute(0, 3, 1, 2)
         out = reference(x, weight, tensors[2], stride=options[0], padding=options[1], relu=options[2])
         return out.permute(0, 2, 3, 1)
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        (x, weight, _), (stride, padding, _, keep) = tensors, options
-        sides = [(x.shape[i + 1] + 2 * padding[i] - weight.shape[i + 1]) // stride[i] + 1 for i in (0, 1)]
+        (x, weight, _), (stride, padding, _, planar, keep) = tensors, options
+        sides = _output_sides(x.shape[2 if planar else 1 :], weight.shape[1:], stride, padding)
         shape = x.shape[0], *sides, weight.shape[0]
         return [x.new_empty(shape), x.new_empty(shape, dtype=torch.bool)] if keep else [x.new_empty(shape)]
 
     def run_kernel(self, kernels: Any, arguments: Any, kept: Any, *options: Any) -> None:
-        kernels.conv2d(*arguments, *options[:3], kept[0] if kept else None)
+        kernels.conv2d(*arguments, *options[:4], kept[0] if kept else None)
 
 
 _op = Conv2d()

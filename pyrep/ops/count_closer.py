@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrep.ops._checks import check_float, check_like
-from pyrep.ops._distances import key_panels
+from pyrep.ops._distances import empty_panels
 from pyrep.ops._op import Op
 from pyrep.ops._precision import autocast_loss_inputs, widened
 
@@ -43,8 +43,7 @@ class CountCloser(Op):
         return [tensors[0].new_empty((tensors[0].shape[0], 2), dtype=torch.int64)]
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
-        queries, matches, keys = tensors
-        kernels.count_closer(context, queries, matches, key_panels(keys), len(keys), outputs[0])
+        kernels.count_closer(context, *tensors, empty_panels(tensors[2]), outputs[0])
 
 
 _op = CountCloser()

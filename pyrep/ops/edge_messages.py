@@ -1,14 +1,17 @@
 """All-pairs message passing, and the MLP over rows that shares its kernel."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyrep.ops._backend import native
 from pyrep.ops._checks import check_choice, check_exact, check_float
 from pyrep.ops._edge_messages_cuda import ChunkedNetwork
 from pyrep.ops._op import Op, will_backward
+from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input
 from pyrep.ops._wide_linear import wide_linear
 from pyrep.ops._workspace import workspace
@@ -49,26 +52,20 @@ def edge_messages(
     false, an object neither sends nor receives.
     """
     layers = _classic_layers(w1, b1, w2, b2, ln_weight, ln_bias, w3, b3, eps)
-    return _checked_network(z, layers, mask, "sum", _CLASSIC_NAMES)
+    return _network(z, layers, mask, "sum", classic=True)
 
 
 def edge_network(
     z: Tensor, layers: Sequence[Layer], *, mask: Tensor | None = None, aggregate: Aggregate = "sum"
 ) -> Tensor:
     """`edge_messages` for any MLP, given as layers. "mean" divides by each receiver's number of senders."""
-    return _checked_network(z, layers, mask, aggregate, {})
+    check_choice("aggregate", aggregate, ("sum", "mean"))
+    return _network(z, layers, mask, aggregate)
 
 
 def mlp(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     """The layers applied to each row of [..., D], a cache-sized tile of rows at a time."""
-    check_float("x", x)
-    if x.dim() == 0:
-        raise ValueError("x must have shape [..., D], not []")
-    x, layers = _checked("x", x, layers, x.shape[-1], {})
-    if _has_empty_layer(layers) or _is_weight_bound(x, layers):
-        return apply_layers(x, layers, wide_linear)
-    out = _run(x.reshape(-1, 1, x.shape[-1]), layers, None, pairs=False, mean=False)
-    return out.view(*x.shape[:-1], out.shape[-1])
+    return _network(x, layers, None, None)
 
 
 def edge_messages_reference(
@@ -114,57 +111,69 @@ def _classic_layers(*values: Any) -> list[Layer]:
     return [Layer(w1, b1, activation="relu"), Layer(w2, b2, ln_weight, ln_bias, eps, "relu"), Layer(w3, b3)]
 
 
-def _checked(
-    name: str, x: Tensor, layers: Sequence[Layer], inputs: int, names: dict[str, str]
-) -> tuple[Tensor, Sequence[Layer]]:
+class _Plan(NamedTuple):
+    options: tuple[Any, ...]
+    """The op's, but for the last two."""
+    kept: tuple[bool, int]
+    """Those two, if backward will follow."""
+
+
+def _network(
+    x: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate | None, classic: bool = False
+) -> Tensor:
+    """With no `aggregate`, an MLP over rows."""
     x, like = autocast_input(x)
     if like is not x:
         layers = autocast_layers(layers, like.dtype)
-    check_layers(layers, inputs, name, like, names)
-    return x, layers
+    plan = planned(_plan, x, like, layers, mask, aggregate, classic, EDGE_BUDGET_BYTES)
+    if plan is None and aggregate is None:
+        return apply_layers(x, layers, wide_linear)
+    if plan is None:
+        return edge_network_reference(x, layers, mask=mask, aggregate=aggregate)
+    tensors = [x, mask]
+    for layer in layers:
+        tensors += layer[:4]
+    return _op(tensors, *plan.options, *(plan.kept if will_backward(tensors) else (False, 0)))
 
 
-def _has_empty_layer(layers: Sequence[Layer]) -> bool:
-    return any(layer.weight.numel() == 0 for layer in layers)
+def _plan(
+    x: Tensor, like: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Any, classic: bool, budget: int
+) -> _Plan | None:
+    """Checks the arguments. None means that the fused kernel does not suit them."""
+    pairs = aggregate is not None
+    name = "z" if pairs else "x"
+    check_float(name, x, "BKD" if pairs else None)
+    if x.dim() == 0:
+        raise ValueError("x must have shape [..., D], not []")
+    check_layers(layers, (1 + int(pairs)) * x.shape[-1], name, like, _CLASSIC_NAMES if classic else {})
+    if mask is not None:
+        check_exact("mask", mask, "z", x, torch.bool, x.shape[:2])
+    if any(layer.weight.numel() == 0 for layer in layers) or (not pairs and _is_weight_bound(x, layers)):
+        return None
+    # A plain last layer commutes with the sum. All the others are stages, which run per edge.
+    stages = len(layers) - (len(layers) > 1 and layers[-1].eps is None and layers[-1].activation == "none")
+    activations = [ACTIVATIONS.index(layer.activation) for layer in layers]
+    eps = [-1.0 if layer.eps is None else float(layer.eps) for layer in layers]
+    options = activations, eps, stages, pairs, aggregate == "mean"
+    if torch.compiler.is_exporting():  # the program has to serve every size, so it never keeps anything
+        return _Plan(options, (False, 0))
+    wanted = layers[max(1, stages - 1) if pairs else 1 : stages]  # a graph keeps one tensor, and rows keep all
+    size = _counts(x, pairs)[1] * sum(layer.weight.shape[0] for layer in wanted) * x.element_size()
+    return _Plan(options, (bool(x.shape[-1] > _CHEAP_INPUTS), len(wanted) if size <= budget else 0))
+
+
+def _counts(x: Tensor, pairs: bool) -> tuple[int, int]:
+    """Nodes and edges."""
+    nodes = math.prod(x.shape[:-1])
+    return nodes, nodes * (x.shape[1] - 1) if pairs else nodes
 
 
 def _is_weight_bound(x: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the time would go to each thread's copy of the weights, rather than to the rows."""
     if torch.compiler.is_compiling():
         return False
-    weights = sum(layer.weight.numel() for layer in layers)
-    return weights > 2**17 and x.numel() < (512 if weights >= 2**18 * len(layers) else 48) * x.shape[-1]
-
-
-def _checked_network(
-    z: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate, names: dict[str, str]
-) -> Tensor:
-    check_float("z", z, "BKD")
-    z, layers = _checked("z", z, layers, 2 * z.shape[2], names)
-    check_choice("aggregate", aggregate, ("sum", "mean"))
-    if mask is not None:
-        check_exact("mask", mask, "z", z, torch.bool, z.shape[:2])
-    if _has_empty_layer(layers):
-        return edge_network_reference(z, layers, mask=mask, aggregate=aggregate)
-    return _run(z, layers, mask, pairs=True, mean=aggregate == "mean")
-
-
-def _run(z: Tensor, layers: Sequence[Layer], mask: Tensor | None, *, pairs: bool, mean: bool) -> Tensor:
-    tensors = [z, mask, *[tensor for layer in layers for tensor in layer[:4]]]
-    # A plain last layer commutes with the sum. All the others are stages, which run per edge.
-    stages = len(layers) - (len(layers) > 1 and layers[-1].eps is None and layers[-1].activation == "none")
-    # An exported program has to serve every size, so it never keeps anything.
-    keep_nodes, kept_stages = False, 0
-    if will_backward(tensors) and not torch.compiler.is_exporting():
-        batch, slots, dim = z.shape
-        keep_nodes = bool(dim > _CHEAP_INPUTS)
-        wanted = layers[max(1, stages - 1) if pairs else 1 : stages]  # a graph keeps one tensor, and rows keep all
-        width = sum(layer.weight.shape[0] for layer in wanted)
-        if batch * slots * (slots - int(pairs)) * width * z.element_size() <= EDGE_BUDGET_BYTES:
-            kept_stages = len(wanted)
-    activations = [ACTIVATIONS.index(layer.activation) for layer in layers]
-    eps = [-1.0 if layer.eps is None else float(layer.eps) for layer in layers]
-    return _op(tensors, activations, eps, stages, pairs, mean, keep_nodes, kept_stages)
+    weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]
+    return weights >= 2**18 * len(layers) and native.FEW_ROWS < rows < 512
 
 
 def _layers_of(tensors: Any, activations: Sequence[int], eps: Sequence[float]) -> list[Layer]:
@@ -192,15 +201,15 @@ class EdgeMessages(Op):
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         _, _, stages, pairs, _, keep_nodes, kept_stages = options
         z, mask, weights = tensors[0], tensors[1], tensors[2::4]
-        batch, slots, _ = z.shape
+        outputs = [z.new_empty((*z.shape[:-1], weights[-1].shape[0]))]
+        if not (keep_nodes or kept_stages):
+            return outputs
+        nodes, edges = _counts(z, pairs)
         # Kernels skip absent objects, and what they skip must not differ from run to run.
-        new_kept = z.new_empty if mask is None and not (pairs and slots == 1) else z.new_zeros
-        outputs = [z.new_empty((batch, slots, weights[-1].shape[0]))]
+        new_kept = z.new_empty if mask is None and not (pairs and z.shape[1] == 1) else z.new_zeros
         if keep_nodes:
-            outputs.append(new_kept((1 + int(pairs), batch * slots, weights[0].shape[0])))
-        edges = batch * slots * (slots - int(pairs))
-        outputs += [new_kept((edges, weight.shape[0])) for weight in weights[stages - kept_stages : stages]]
-        return outputs
+            outputs.append(new_kept((1 + int(pairs), nodes, weights[0].shape[0])))
+        return outputs + [new_kept((edges, weight.shape[0])) for weight in weights[stages - kept_stages : stages]]
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         self._pass(kernels, context, tensors, [], outputs[0], outputs[1:], options)
@@ -218,14 +227,15 @@ class EdgeMessages(Op):
         kept = [kept[0] if keep_nodes else None, *[None] * (stages - 1 - kept_stages), *kept[int(keep_nodes) :]]
         if not kernels.cuda:
             kernels.edge_messages(context, tensors, grads, out, kept, activations, eps, stages, pairs, mean, workspace)
-        elif tensors[0].numel() == 0 or tensors[0].shape[1] == pairs:
+        elif _counts(tensors[0], pairs)[1] == 0:
             for result in grads or [out]:
                 if result is not None:
                     result.zero_()
         else:
             with torch.no_grad(), torch._C._DisableAutocast():
                 layers = _layers_of(tensors, activations, eps)
-                network = ChunkedNetwork(kernels, context, tensors[0], tensors[1], layers, stages, pairs, mean, kept)
+                z = tensors[0] if pairs else tensors[0].view(-1, 1, tensors[0].shape[-1])
+                network = ChunkedNetwork(kernels, context, z, tensors[1], layers, stages, pairs, mean, kept)
                 network.backward(out, grads) if grads else network.forward(out)
 
 

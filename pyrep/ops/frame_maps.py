@@ -9,9 +9,12 @@ from torch import Tensor
 
 from pyrep.ops import _backend
 from pyrep.ops._checks import check_exact, check_float, check_like, check_number
-from pyrep.ops._op import Op
+from pyrep.ops._op import Op, untraced
 from pyrep.ops._precision import autocast_dtype, autocast_loss_inputs, widened
 from pyrep.ops._workspace import workspace
+
+# In the time of one tap of a stamp: what the kernel saves on each hidden value, and what a dense tap costs.
+_SPARE_TAPS, _DENSE_COST = 50, 0.3
 
 
 def frame_maps(
@@ -48,7 +51,7 @@ def frame_maps(
     check_exact("background", background, "w1", w1, torch.uint8, frames.shape[1:])
     tensors = (*map(widened, (w1, bn_weight, bn_bias, w2)), frames, background)
     options = check_number("slope", slope), check_number("eps", eps, at_least=0)
-    is_native = _backend.has_layer_kernels(w1) and frames.numel() and w2.numel()
+    is_native = _backend.has_layer_kernels(w1) and frames.numel() and w2.numel() and _is_still(frames, background, w1)
     return _unpacked((_op if is_native else _op.reference)(tensors, *options), tensors, moments).to(dtype)
 
 
@@ -66,6 +69,18 @@ def reference(
 ) -> Tensor:
     tensors = w1, bn_weight, bn_bias, w2, frames, background
     return _unpacked(_op.reference(tensors, slope, eps), tensors, moments)
+
+
+def _is_still(frames: Tensor, background: Tensor, w1: Tensor) -> bool:
+    """Whether stamping the changes should beat a dense convolution, as a few frames show. A tracer cannot look."""
+    taps = math.prod(w1.shape[1:])
+    if torch.compiler.is_compiling() or not untraced() or taps <= _SPARE_TAPS or type(frames) is not Tensor:
+        return True
+    few = frames[:: math.ceil(len(frames) / 4)]
+    # Each thread stamps the background too, as if it were one more frame.
+    backgrounds = min(1, torch.get_num_threads() / len(frames)) * background.count_nonzero().item() / background.numel()
+    changed = (few != background).count_nonzero().item() / few.numel() + backgrounds
+    return changed * taps <= _SPARE_TAPS + _DENSE_COST * taps
 
 
 def _maps_shape(tensors: Any) -> tuple[int, ...]:

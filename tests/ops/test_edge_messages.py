@@ -31,6 +31,13 @@ def test_absent_objects_cannot_spoil_anything(backend):
     assert all(torch.equal(*pair) for pair in zip(results(float("nan")), results(0.0), strict=True))
 
 
+@pytest.mark.parametrize("batch", [1, 30])
+def test_with_no_edges_every_gradient_is_zero(batch, backend):
+    sample = samples.edge_messages(batch, 3, masked=True).to(torch.float32, backend.device)
+    sample.tensors[-1][:, 1:] = False
+    assert not any(result.any() for result in sample.results())
+
+
 def saved_bytes(sample):
     inputs, sizes = {tensor.data_ptr() for tensor in sample.tensors}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes * (t.data_ptr() not in inputs)), id):

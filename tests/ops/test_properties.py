@@ -27,7 +27,7 @@ ARGUMENTS = {
     "edge_messages": st.tuples(small, small, st.integers(1, 9), st.integers(8, 70)),
     "edge_network": st.tuples(small, small, st.integers(1, 9), layers),
     "mlp": st.tuples(st.integers(0, 110), st.integers(1, 70), layers),
-    "conv2d": st.tuples(small, st.integers(1, 20), st.integers(3, 9), st.integers(15, 70), st.integers(1, 3)),
+    "conv2d": st.tuples(small, st.integers(1, 20), st.integers(3, 9), st.integers(1, 70), st.integers(1, 3)),
     "frame_maps": st.tuples(st.integers(1, 5), st.integers(1, 9), st.integers(2, 12), st.integers(2, 40)),
     "rescale": st.tuples(small, st.integers(3, 70)),
     "hinge_loss": st.tuples(small, st.integers(1, 5), st.integers(0, 40)),

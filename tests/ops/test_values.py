@@ -34,6 +34,9 @@ CASES = [
     partial(s.mlp, 130, 5, ("20 bias silu", "33 tanh", "17 bias norm elu", "2")),
     partial(s.mlp, 5, 451, ("301 bias silu", "3 bias")),
     partial(s.mlp, 101, 129, ("2050",)),
+    partial(s.mlp, 38, 211, ("203 bias norm affine gelu", "190")),  # these three read their weights in place
+    partial(s.edge_messages, 2, 4, 67, 150, masked=True),
+    partial(s.edge_network, 4, 2, 35, ("70 bias silu", "37 bias"), masked=True),
     partial(s.conv2d, 2, 4, 36, 32, 8, stride=4, relu=True),
     partial(s.conv2d, 5, 70, 7, 64, 3, padding=1, relu=True),
     partial(s.conv2d, 21, 4, 45, 33, 8, stride=4, relu=True),  # these four take Winograd's path
@@ -42,9 +45,10 @@ CASES = [
     partial(s.conv2d, 2, 40, 49, 32, 2, padding=1),
     partial(s.conv2d, 2, 1, 4, 67, 2, stride=(3, 1), padding=(0, 3), relu=True),
     *[partial(s.conv2d, *sizes) for sizes in [(0,), (1, 5, 1, 17, 1), (2, 3, 4, 2)]],
+    *[partial(s.conv2d, *sizes) for sizes in [(3, 19, 9, 7), (2, 32, 5, 1, 1), (70, 3, 40, 4, 2)]],  # as planes
     partial(s.frame_maps, 2, 6, 20, 33, 9, 5, 4),
     *[partial(s.frame_maps, *sizes) for sizes in [(1, 1, 3, 1, 7, 3, 100), (4, 3, 5, 17, 1, 1, 0)]],
-    *[partial(s.rescale, *sizes) for sizes in [(3, 3136), (2, 9001), (0, 3), (2, 0), (40, 3)]],
+    *[partial(s.rescale, *sizes) for sizes in [(3, 3136), (2, 9001), (0, 3), (2, 0), (40, 3), (9001, 5), (3, 19)]],
     partial(s.rescale, 5, 70, tied=True, eps=0.5),
     *[
         partial(s.hinge_loss, *sizes)
@@ -73,6 +77,11 @@ CASES = [
 ]
 
 
+@pytest.fixture
+def stamps_always(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("pyrep.ops.frame_maps"), "_is_still", lambda *_: True)
+
+
 def case_id(case):
     words = [case.func.__name__, *map(str, case.args), *(f"{key}={value}" for key, value in case.keywords.items())]
     return "-".join(words).replace(" ", "_").replace("'", "")
@@ -87,6 +96,7 @@ def test_every_public_op_has_a_sample_and_a_reference():
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.usefixtures("stamps_always")
 def test_matches_the_reference(case, backend):
     sample = case()
     for dtype in backend.dtypes:
@@ -108,6 +118,15 @@ def test_each_gradient_alone(name, backend):
         assert sample.excess() <= 1
 
 
+@pytest.mark.parametrize(("batch", "moving", "stamped"), [(40, 3, True), (40, 90, False), (1, 3, False)])
+def test_frames_are_stamped_only_if_little_differs(batch, moving, stamped, threads):
+    threads(2)
+    sample = s.frame_maps(batch, 6, 10, 8, 9, 5, moving).to(torch.float32)
+    with torch.profiler.profile() as trace:
+        assert sample.excess() <= 1
+    assert any(event.name == "pyrep::frame_maps" for event in trace.events()) == stamped
+
+
 def test_batch_hinge_past_one_block_of_keys(backend):
     assert s.batch_hinge_loss(1030, 1, 2).to(torch.float32, backend.device).excess() <= 1
 
@@ -121,6 +140,10 @@ def test_batch_hinge_past_one_block_of_keys(backend):
         partial(s.mlp, 1000, 70, ("64 bias silu", "64")),
         partial(s.mlp, 9, 700, ("400 bias silu",)),
         partial(s.conv2d, 9, 16, 12, 40, padding=1, relu=True),
+        partial(s.conv2d, 2, 16, 23, 40, padding=3, relu=True),
+        partial(s.conv2d, 1, 5, 140, 9, stride=2, padding=1),
+        partial(s.edge_network, 1, 3, 150, ("310 bias silu", "299 bias")),
+        partial(s.count_closer, 3, 1500, 70),
         partial(s.frame_maps, 11, 2, 30, 24),
         partial(s.rescale, 70, 3001),
         partial(s.hinge_loss, 1001, 5, 31),
