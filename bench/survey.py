@@ -18,15 +18,13 @@ from pyrep import ops
 from pyrep.ops import samples
 from pyrep.ops.samples import Sample
 
-MOST_WORK = 2e9
-"""In multiply-adds, with 100 for each value that is only streamed. The references then take up to about 0.2 s."""
-
 
 @dataclass(frozen=True)
 class Family:
     sample: Callable[..., Sample]
     largest: tuple[int, ...]
     work: Callable[..., float] = lambda *sizes: 100 * math.prod(sizes)
+    """In multiply-adds, with 100 for each value that is only streamed."""
 
 
 def _mlp(rows: int, inputs: int, width: int, outputs: int) -> Sample:
@@ -71,12 +69,12 @@ FAMILIES = {
 }
 
 
-def shapes(family: Family, seed: int) -> Iterator[list[int]]:
+def shapes(family: Family, seed: int, most_work: float) -> Iterator[list[int]]:
     """Each size is log-uniform, from 1 to its largest."""
     draw = random.Random(seed).random
     while True:
         sizes = [round(largest ** draw()) for largest in family.largest]
-        if family.work(*sizes) <= MOST_WORK:
+        if family.work(*sizes) <= most_work:
             yield sizes
 
 
@@ -98,6 +96,7 @@ def main() -> None:
     parser.add_argument("--ops", nargs="+", choices=FAMILIES, default=list(FAMILIES), metavar="OP")
     parser.add_argument("--shapes", type=int, default=30, help="how many for each op")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--work", type=float, default=2e9, help="the most multiply-adds in a reference's forward")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--compiled", action="store_true", help="put both sides through torch.compile")
@@ -106,7 +105,7 @@ def main() -> None:
     rows = []
     for op in args.ops:
         gains: list[list[float]] = []
-        for sizes in islice(shapes(FAMILIES[op], args.seed), args.shapes):
+        for sizes in islice(shapes(FAMILIES[op], args.seed, args.work), args.shapes):
             torch.manual_seed(args.seed)
             timed = time_shape(FAMILIES[op].sample(*sizes).to(DTYPES[args.dtype], args.device), args)
             gains.append([theirs / ours for ours, theirs in timed])

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from bench import __main__ as runner
-from bench import measure, report, workload
+from bench import measure, report, survey, workload
+from pyrep.ops.samples import SAMPLES
 
 SMALL = {"batch": 4, "slots": 3, "tensors": 3}
 
@@ -44,6 +45,14 @@ def test_wrong_values_are_not_timed(bench, monkeypatch):
     monkeypatch.setattr(workload.ops, "cosine_loss", lambda pred, *_, **__: pred.sum())
     with pytest.raises(SystemExit, match="pyrep is off by"):
         bench("cosine_loss", "--skip", "compiled")
+
+
+def test_the_survey_covers_every_op_and_names_the_losers(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["survey", "--shapes", "1", "--work", "1e6", "--seconds", "0.001"])
+    monkeypatch.setattr(measure, "seconds_per_call", lambda ways, *_: [f() is None or 2 - i for i, f in ways.items()])
+    survey.main()
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1] for line in lines if line.startswith("Slower") and "(0.50x)" in line] == list(SAMPLES)
 
 
 def test_a_loss_is_called_a_loss():

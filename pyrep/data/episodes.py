@@ -102,6 +102,10 @@ class Episodes:
         assert frames is not None
         return replace(self, frames=frames, lengths=lengths, actions=actions, positions=positions)
 
+    def first(self, count: int | None) -> Self:
+        """A view of the first episodes, or of all."""
+        return self.head(int(self.lengths[:count].sum()))
+
     def hold_out(self, fraction: float, piece: int) -> tuple[Self, Self]:
         """Splits off the last transitions, cut into episodes of `piece` steps so that long ones count for more."""
         cut = self.transitions - max(1, int(fraction * self.transitions))

@@ -1,5 +1,6 @@
 """Episode files: our HDF5 format, the C-SWM authors' HDF5 layout, and `.npz`."""
 
+import math
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from pyrep.data.assembly import Assembler, read_at_one_scale
 from pyrep.data.episodes import Episodes
 from pyrep.data.npz import read_npz
 from pyrep.errors import InputError
+from pyrep.memory import check_fits
 from pyrep.pixels import PixelScale
 from pyrep.storage import check_format, new_file
 
@@ -45,16 +47,24 @@ def save(episodes: Episodes, path: str | PathLike[str]) -> None:
             stored.id.write_direct_chunk((first, 0, 0, 0), chunk)
 
 
-def load(path: str | PathLike[str]) -> Episodes:
-    """Reads and checks a whole file. Memory follows its size as uint8, whatever dtype it was saved in."""
-    path = Path(path).expanduser()
+def load(path: str | PathLike[str], episodes: int | None = None) -> Episodes:
+    """Reads and checks a file, or its first `episodes`. Memory follows their size as uint8, whatever the dtype.
+
+    Only in pyrep's own format is the rest left unread.
+    """
+    if episodes is not None and episodes < 1:
+        raise InputError(f"episodes must be at least 1, not {episodes}")
+    return _read(Path(path).expanduser(), episodes).first(episodes)
+
+
+def _read(path: Path, episodes: int | None) -> Episodes:
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     try:
         if h5py.is_hdf5(path):
             with h5py.File(path) as file:
                 return (
-                    _read_ours(file)
+                    _read_ours(file, episodes)
                     if "pyrep_format" in file.attrs
                     else read_at_one_scale(partial(_read_authors, file))
                 )
@@ -65,17 +75,16 @@ def load(path: str | PathLike[str]) -> Episodes:
         raise InputError(f"{path} is truncated, damaged, or neither HDF5 nor .npz ({error})") from error
 
 
-def _read_ours(file: Any) -> Episodes:
+def _read_ours(file: Any, episodes: int | None) -> Episodes:
     check_format(file.attrs["pyrep_format"], FORMAT)
-    arrays = {name: file[name][()] for name in ("actions", "positions") if name in file}
+    lengths = file["lengths"][:episodes]
+    # A whole file is read to its end, so that arrays that are too long are noticed.
+    actions = None if len(lengths) == len(file["lengths"]) else int(lengths.sum())
+    ends = {"actions": actions} | dict.fromkeys(("frames", "positions"), actions and actions + len(lengths))
+    check_fits("its frames", (ends["frames"] or len(file["frames"])) * math.prod(file["frames"].shape[1:]))
+    arrays = {name: file[name][:end] for name, end in ends.items() if name in file}
     count = file.attrs.get("action_count")
-    return Episodes(
-        file["frames"][()],
-        file["lengths"][()],
-        action_count=count and int(count),
-        world=file.attrs.get("world"),
-        **arrays,
-    )
+    return Episodes(lengths=lengths, action_count=count and int(count), world=file.attrs.get("world"), **arrays)
 
 
 def _read_authors(file: Any, scale: PixelScale) -> Episodes:

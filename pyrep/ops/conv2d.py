@@ -41,7 +41,7 @@ def conv2d(
 def _plan(
     x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any
 ) -> tuple[Pair, Pair, bool, bool]:
-    """Checks the arguments. Gives the stride and padding, whether the kernel suits, and whether it should read planes."""
+    """Checks the arguments. Gives the stride and padding, whether the kernel suits, and whether to read planes."""
     check_float("x", x, "NCHW")
     check_float("weight", weight, "OChw")
     check_like("weight", weight, "x", like, (weight.shape[0], x.shape[1], *weight.shape[2:]))

@@ -126,9 +126,9 @@ def _network(
     if like is not x:
         layers = autocast_layers(layers, like.dtype)
     plan = planned(_plan, x, like, layers, mask, aggregate, classic, EDGE_BUDGET_BYTES)
-    if plan is None and aggregate is None:
-        return apply_layers(x, layers, wide_linear)
     if plan is None:
+        if aggregate is None:
+            return apply_layers(x, layers, wide_linear)
         return edge_network_reference(x, layers, mask=mask, aggregate=aggregate)
     tensors = [x, mask]
     for layer in layers:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import gymnasium
 import h5py
@@ -112,6 +113,27 @@ def write_authors(path, frames=FRAMES, actions=ACTIONS):
 
 def test_the_authors_layout(tmp_path):
     assert_clean(data.load(write_authors(tmp_path / "theirs.h5")))
+
+
+def test_the_first_episodes_are_read_alone(tmp_path):
+    data.save(data.collect("shapes", 300, 9), tmp_path / "many.h5")
+    tracemalloc.start()
+    few = data.load(tmp_path / "many.h5", episodes=3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * few.frames.nbytes
+    wanted = data.collect("shapes", 3, 9)
+    for name in ("frames", "lengths", "actions", "positions"):
+        assert np.array_equal(getattr(few, name), getattr(wanted, name))
+    assert len(data.load(tmp_path / "many.h5", episodes=301)) == 300
+
+
+def test_a_file_too_large_for_memory_is_refused_unread(tmp_path):
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.attrs["pyrep_format"], file["lengths"] = 1, [10**10 - 1]
+        file.create_dataset("frames", (10**10, 50, 50, 3), np.uint8, chunks=(9, 50, 50, 3))
+    with pytest.raises(InputError, match="its frames"):
+        data.load(tmp_path / "huge.h5")
 
 
 def test_our_format_round_trips_and_never_overwrites(tmp_path):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from pyrep.agents import mpr
 from pyrep.agents.mpr.config import PRESETS
-from pyrep.agents.mpr.model import Noise, Spaces
+from pyrep.agents.mpr.model import Noise, Spaces, dropped
 from pyrep.agents.mpr.scores import metrics_of
 from pyrep.agents.mpr.update import projected
 from pyrep.cli import main
@@ -129,3 +129,14 @@ def test_atari_through_the_command_line(tmp_path, capsys):
     main(f"eval {tmp_path / 'run'} --json --video {tmp_path / 'game.mp4'}".split())
     assert json.loads(capsys.readouterr().out)["metrics"] == results["metrics"]
     assert cv2.VideoCapture(str(tmp_path / "game.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 200
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.99])
+def test_dropout_keeps_each_value_independently_and_the_mean(share):
+    maps = torch.ones(4001, 3, 7, 7, requires_grad=True)
+    out = dropped(maps, share)
+    assert out[out != 0].sub(1 / (1 - share)).abs().max() < 1e-3 / (1 - share)
+    lost = (out == 0).permute(0, 2, 3, 1).flatten()[:-3].view(-1, 4).float()  # as they share a random word
+    assert (lost.mean(0) - share).abs().max() < 0.005
+    assert (lost.T.cov() * (1 - torch.eye(4))).abs().max() < 0.003
+    assert torch.equal(torch.autograd.grad(out.sum(), maps)[0], out)

@@ -18,10 +18,6 @@ def _collect(config: Config, episodes: int, steps: int, seed: int) -> Episodes:
     return data.collect(config.env, episodes, steps, seed=seed % 2**32, size=config.size, objects=config.objects)
 
 
-def _first(episodes: Episodes, count: int) -> Episodes:
-    return episodes.head(int(episodes.lengths[:count].sum()))
-
-
 def training_and_evaluation(config: Config) -> tuple[Episodes, Episodes | None]:
     if config.data is None:
         return _collect(config, config.episodes, config.episode_steps, config.data_seed), evaluation(config)
@@ -29,14 +25,14 @@ def training_and_evaluation(config: Config) -> tuple[Episodes, Episodes | None]:
     if config.eval_data is not None or config.eval_episodes == 0:
         return episodes, evaluation(config)
     training, held_out = episodes.hold_out(0.1, max(HORIZONS))
-    return training, _first(held_out, config.eval_episodes)
+    return training, held_out.first(config.eval_episodes)
 
 
 def evaluation(config: Config) -> Episodes | None:
     if config.eval_episodes == 0:
         return None
     if config.eval_data is not None:
-        return _first(data.load(config.eval_data), config.eval_episodes)
+        return data.load(config.eval_data, config.eval_episodes)
     if config.data is not None:
         return training_and_evaluation(config)[1]
     return _collect(config, config.eval_episodes, max(HORIZONS), config.data_seed + 1)

@@ -52,6 +52,17 @@ def rescaled(maps: Tensor) -> Tensor:
     return ops.rescale(maps.permute(0, 2, 3, 1).flatten(1))
 
 
+def dropped(maps: Tensor, share: float) -> Tensor:
+    """Dropout on [N, C, h, w]. The CPU draws slowly, so there each random word decides four values."""
+    if not (share and maps.is_cpu):
+        return F.dropout(maps, share) if share else maps
+    pixels, levels = maps.permute(0, 2, 3, 1), 2**16
+    words = torch.empty(-(-pixels.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    lost = min(round(share * levels), levels - 1)
+    kept = words.view(torch.int16)[: pixels.numel()].view(pixels.shape).float().ge_(lost - levels // 2)
+    return (pixels * kept.mul_(levels / (levels - lost)).to(maps.dtype)).permute(0, 3, 1, 2)
+
+
 class Encoder(nn.Module):
     def __init__(self, planes: int, dropout: float) -> None:
         super().__init__()
@@ -65,7 +76,7 @@ class Encoder(nn.Module):
             parts = zip(*(tensor.split(size) for tensor in per_stack), strict=True)
             return torch.cat([self(ops.stack_frames(frames, *part)) for part in parts])
         for conv in self.convs:
-            stacks = F.dropout(conv(stacks), self.dropout, self.training)
+            stacks = dropped(conv(stacks), self.dropout * self.training)
         return rescaled(stacks)
 
 
