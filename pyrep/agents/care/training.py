@@ -95,7 +95,8 @@ class CareTraining(Training):
         if not (self.config.eval_episodes and due):
             return {}
         self._played = self.evaluation.play(monitor.pause_point)
-        self.episodes.restored()
+        if monitor.step < monitor.total:
+            self.episodes.restored()
         scores = self.evaluation.scores(self._played)
         self.history.append({"step": monitor.step} | scores)
         return scores
