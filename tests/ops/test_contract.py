@@ -19,7 +19,7 @@ EVERY = {
     **SAMPLES,
     "edge_messages-masked": lambda: SAMPLES["edge_messages"](3, 4, 66, 8, masked=True),
     "conv2d-relu": lambda: SAMPLES["conv2d"](stride=2, padding=1, relu=True),
-    "mlp-wide": lambda: SAMPLES["mlp"](5, 370, ("360 bias",)),
+    "mlp-wide": lambda: SAMPLES["mlp"](41, 520, ("510 bias",)),
     "hinge_loss-rows": lambda: SAMPLES["hinge_loss"](anchored=True, reduction="none"),
     "cosine_loss-weighted": lambda: SAMPLES["cosine_loss"](weighted=True),
 }

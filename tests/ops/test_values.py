@@ -139,6 +139,7 @@ def test_batch_hinge_past_one_block_of_keys(backend):
         partial(s.edge_network, 5, 19, 70, ("64 bias silu", "64 norm silu", "5 bias"), masked=True),
         partial(s.mlp, 1000, 70, ("64 bias silu", "64")),
         partial(s.mlp, 9, 700, ("400 bias silu",)),
+        partial(s.mlp, 45, 700, ("400 bias silu",)),
         partial(s.conv2d, 9, 16, 12, 40, padding=1, relu=True),
         partial(s.conv2d, 2, 16, 23, 40, padding=3, relu=True),
         partial(s.conv2d, 1, 5, 140, 9, stride=2, padding=1),

@@ -28,7 +28,7 @@ def assert_exact(sample):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(97, 130, 201, 115), (25, 33, 129, 57), (200, 120, 1100, 3), (96, 1500, 120, 2), (40, 700, 400, 1)],
+    [(97, 130, 201, 115), (41, 33, 129, 57), (200, 120, 1100, 3), (96, 1500, 120, 2), (44, 1400, 400, 1)],
     ids=["ragged", "smallest", "too many rows for one set of masks", "too deep for one", "a layer at a time"],
 )
 def test_networks(sizes, backend):
@@ -37,7 +37,7 @@ def test_networks(sizes, backend):
 
 @pytest.mark.parametrize("width", range(29, 220, 7))
 def test_every_length_of_run(width, backend):
-    assert_exact(network(30, 24, width, 1).to(torch.float32, backend.device))
+    assert_exact(network(42, 24, width, 1).to(torch.float32, backend.device))
 
 
 def test_a_padded_convolution(backend):
