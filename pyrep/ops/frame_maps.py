@@ -13,8 +13,8 @@ from pyrep.ops._op import Op, untraced
 from pyrep.ops._precision import autocast_dtype, autocast_loss_inputs, widened
 from pyrep.ops._workspace import workspace
 
-# In the time of one tap of a stamp: what the kernel saves on each hidden value, and what a dense tap costs.
-_SPARE_TAPS, _DENSE_COST = 50, 0.3
+# What the reference costs, in the time of one tap of a stamp: for a call, for each hidden value, and for each tap.
+_CALL_COST, _VALUE_COST, _TAP_COST = 4e6, 50, 0.3
 
 
 def frame_maps(
@@ -73,14 +73,16 @@ def reference(
 
 def _is_still(frames: Tensor, background: Tensor, w1: Tensor) -> bool:
     """Whether stamping the changes should beat a dense convolution, as a few frames show. A tracer cannot look."""
-    taps = math.prod(w1.shape[1:])
-    if torch.compiler.is_compiling() or not untraced() or taps <= _SPARE_TAPS or type(frames) is not Tensor:
+    if torch.compiler.is_compiling() or not untraced() or type(frames) is not Tensor:
+        return True
+    taps, values = math.prod(w1.shape[1:]), math.prod(frames.shape[:3]) * len(w1)
+    affordable = _TAP_COST + (_VALUE_COST + _CALL_COST / values) / taps
+    if affordable >= 2:
         return True
     few = frames[:: math.ceil(len(frames) / 4)]
     # Each thread stamps the background too, as if it were one more frame.
     backgrounds = min(1, torch.get_num_threads() / len(frames)) * background.count_nonzero().item() / background.numel()
-    changed = (few != background).count_nonzero().item() / few.numel() + backgrounds
-    return changed * taps <= _SPARE_TAPS + _DENSE_COST * taps
+    return (few != background).count_nonzero().item() / few.numel() + backgrounds <= affordable
 
 
 def _maps_shape(tensors: Any) -> tuple[int, ...]:

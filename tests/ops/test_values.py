@@ -121,7 +121,7 @@ def test_each_gradient_alone(name, backend):
 @pytest.mark.parametrize(("batch", "moving", "stamped"), [(40, 3, True), (40, 90, False), (1, 3, False)])
 def test_frames_are_stamped_only_if_little_differs(batch, moving, stamped, threads):
     threads(2)
-    sample = s.frame_maps(batch, 6, 10, 8, 9, 5, moving).to(torch.float32)
+    sample = s.frame_maps(batch, 6, 30, 24, 9, 5, moving).to(torch.float64)
     with torch.profiler.profile() as trace:
         assert sample.excess() <= 1
     assert any(event.name == "pyrep::frame_maps" for event in trace.events()) == stamped
