@@ -15,7 +15,7 @@ _BRIEF = "--eval-episodes 0 --device cpu"
 _THREE_TASKS = "--env reach,push,window-open --preset quick"
 # What grows, its smaller size, and the command. Later commands read what earlier ones wrote.
 JOBS = [
-    ("Collect shapes, episodes", 1000, "collect --env shapes --episodes {n} --out {scale}.h5"),
+    ("Collect shapes to a file, episodes", 1000, "collect --env shapes --episodes {n} --out {scale}.h5"),
     (
         "Load them and start training",
         1000,
