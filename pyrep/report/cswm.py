@@ -21,7 +21,7 @@ def describe(group: Group) -> tuple[str, list[Table], list[Picture]]:
     is_papers_world = not any(settings[key] for key in ("data", "eval_data", "size", "objects"))
     published = published_table("cswm", settings["env"], [*_PAPER_METRICS], _SOURCE) if is_papers_world else []
     logged = dict.fromkeys(key for e in group.experiments for row in e.runs[0].log for key in row)
-    panels = {key: (key, group.experiments) for key in logged if key not in ("step", "wall_s")}
+    panels = {key: (key, group.experiments) for key in logged if key not in ("step", "wall_s", "kept_step")}
     tables = [scores_table(group.experiments, _METRICS), *published]
     title = f"C-SWM, evaluated on {group.protocol['source']}"
     return title, tables, figures.curves("Losses", panels, log=True)

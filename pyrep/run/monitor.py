@@ -69,11 +69,12 @@ class Monitor:
         self._show()
         self._may_pause()
 
-    def update(self, update: Callable[[], Mapping[str, Tensor]]) -> None:
+    def update(self, update: Callable[[], Mapping[str, Tensor]]) -> Mapping[str, Tensor]:
         """Starts one update, which returns its losses. They are read later, so that a GPU works meanwhile."""
         self._read_update()
         terms, seconds = timed(update, self._device)
         self._unread = list(terms), torch.stack([term.detach().float() for term in terms.values()]), seconds
+        return terms
 
     def _read_update(self) -> None:
         if self._unread is None:

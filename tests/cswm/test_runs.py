@@ -1,5 +1,6 @@
 """Whole runs, through the command line."""
 
+import copy
 import json
 import re
 
@@ -12,6 +13,7 @@ from pyrep.agents import cswm
 from pyrep.agents.cswm import authors
 from pyrep.agents.cswm.evaluation import slot_match
 from pyrep.agents.cswm.model import Spaces
+from pyrep.agents.cswm.update import Learner
 from pyrep.cli import main
 from pyrep.errors import DivergedError
 from tests.cswm.test_model import SIZES, parity
@@ -175,3 +177,26 @@ def test_errors_name_the_cause_and_leave_no_run(command, message, tmp_path, caps
     assert re.search(message, f"{stop.value}{printed.err}")
     assert not (tmp_path / "runs").exists()
     assert "ran" not in printed.out
+
+
+@pytest.mark.parametrize("preset", ["quick", "quick,ae"])
+def test_a_late_blow_up_does_not_spoil_the_run(preset, monkeypatch, tmp_path):
+    update, weights = Learner.update, {}
+
+    def blowing_up(learner):
+        if learner.updates == 85:
+            learner.model.transition.node[-1].bias.data += 30
+        losses = update(learner)
+        weights[learner.updates] = copy.deepcopy(learner.model.state_dict())
+        return losses
+
+    def kept_step(run):
+        pyrep(f"train cswm --env shapes {TINY} --preset {preset} --steps 100 --out {run}")
+        step = json.loads((tmp_path / run / "metrics.jsonl").read_text().splitlines()[-1]).get("kept_step")
+        return step, cswm.load(run).state_dict()
+
+    assert kept_step("calm")[0] is None
+    monkeypatch.setattr(Learner, "update", blowing_up)
+    step, kept = kept_step("blown")
+    assert step == 80
+    torch.testing.assert_close(kept, weights[80], rtol=0, atol=0)

@@ -1,16 +1,19 @@
 """What C-SWM gives the training loop."""
 
+import sys
 import zlib
 from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from pyrep.agents.cswm import datasets
 from pyrep.agents.cswm.config import Config
 from pyrep.agents.cswm.evaluation import outcome_of
 from pyrep.agents.cswm.extractor import CONVS
+from pyrep.agents.cswm.fallback import Fallback
 from pyrep.agents.cswm.figures import horizon_figure, slots_figure
 from pyrep.agents.cswm.model import WorldModel
 from pyrep.agents.cswm.sampling import Sampler
@@ -25,7 +28,7 @@ from pyrep.run.training import Training
 
 class CswmTraining(Training):
     method = "cswm"
-    checkpointed = ("learner",)
+    checkpointed = ("learner", "fallback")
     model: WorldModel
 
     def __init__(self, config: Config, device: torch.device) -> None:
@@ -39,14 +42,19 @@ class CswmTraining(Training):
         batch = 2 * min(config.batch_size, self.episodes.transitions) * per_frame
         sizes = {"the frames": self.episodes.frames.nbytes, "a batch": batch}
         torch.manual_seed(config.seed)  # again, since a user's environment may have drawn from it
-        self.model = build_if_fits(partial(WorldModel, config, spaces), sizes, device)
+        self.model = build_if_fits(partial(WorldModel, config, spaces), sizes, device, copies=5)
         for episodes in filter(None, (self.episodes, self.held_out)):
             datasets.check_suits(self.model, episodes)
         self.facts = {"spaces": asdict(spaces), "data": _fingerprint(self.episodes) if config.data else None}
         self.learner = Learner(self.model, Sampler(self.episodes, config, device))
+        self.fallback = Fallback(self.model, config.steps)
 
     def step(self, monitor: Monitor) -> None:
-        monitor.update(self.learner.update)
+        comparable = self.learner.in_last_phase  # an autoencoder's loss says nothing about its transition's
+        losses = monitor.update(self.learner.update)
+        if comparable and (kept := self.fallback.note(monitor.step + 1, losses)):
+            monitor.record({"kept_step": kept})
+            tqdm.write(f"The loss rose and stayed high, so the weights of step {kept} are kept.", sys.stderr)
 
     def finish(self, folder: RunFolder) -> Outcome:
         outcome = outcome_of(self.model, self.config, self.held_out)

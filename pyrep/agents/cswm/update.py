@@ -85,6 +85,10 @@ class Learner:
             replayed(partial(self._descend, loss), [self.optimiser], graph) for loss in PHASES[self.config.objective]
         ]
 
+    @property
+    def in_last_phase(self) -> bool:
+        return self.updates * len(self._phases) // self.config.steps == len(self._phases) - 1
+
     def update(self) -> Losses:
         config = self.config
         phase, progress = divmod(self.updates * len(self._phases), config.steps)
