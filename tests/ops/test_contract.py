@@ -1,6 +1,7 @@
 """What every public op promises, as a built-in op would. A new op inherits all of it through SAMPLES."""
 
 import copy
+import importlib
 import io
 import warnings
 
@@ -12,20 +13,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from pyrep import ops
-from pyrep.ops import _backend
+from pyrep.ops import _backend, _plans
 from pyrep.ops.samples import SAMPLES, probe, relative_error, with_gradients
 
 EVERY = {
     **SAMPLES,
     "edge_messages-masked": lambda: SAMPLES["edge_messages"](3, 4, 66, 8, masked=True),
     "conv2d-relu": lambda: SAMPLES["conv2d"](stride=2, padding=1, relu=True),
-    "mlp-wide": lambda: SAMPLES["mlp"](41, 520, ("510 bias",)),
+    "mlp-wide": lambda: SAMPLES["mlp"](5, 370, ("360 bias",)),
     "hinge_loss-rows": lambda: SAMPLES["hinge_loss"](anchored=True, reduction="none"),
     "cosine_loss-weighted": lambda: SAMPLES["cosine_loss"](weighted=True),
 }
 every_op = pytest.mark.parametrize("make", EVERY.values(), ids=EVERY)
 DIFFERENTIABLE = {name: make for name, make in EVERY.items() if make().differentiable}
 differentiable_ops = pytest.mark.parametrize("make", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+
+
+@pytest.fixture(autouse=True)
+def _wide_route(request, monkeypatch):
+    """`mlp` takes it only with more rows than a whole Jacobian has room for."""
+    if "mlp-wide" in request.node.name:
+        monkeypatch.setattr(importlib.import_module("pyrep.ops.edge_messages"), "_is_weight_bound", lambda *_: True)
+        monkeypatch.setattr(_plans, "_plans", {})
 
 
 class Calling(torch.nn.Module):

@@ -33,6 +33,7 @@ CASES = [
     partial(s.mlp, 0),
     partial(s.mlp, 130, 5, ("20 bias silu", "33 tanh", "17 bias norm elu", "2")),
     partial(s.mlp, 5, 451, ("301 bias silu", "3 bias")),
+    partial(s.mlp, 41, 451, ("601 bias silu",)),
     partial(s.mlp, 101, 129, ("2050",)),
     partial(s.mlp, 38, 211, ("203 bias norm affine gelu", "190")),  # these three read their weights in place
     partial(s.edge_messages, 2, 4, 67, 150, masked=True),
