@@ -1,7 +1,5 @@
 """With its ReLU, and channels last. The first four are MPR's layers."""
 
-from dataclasses import replace
-
 import torch
 
 from bench.workload import Workload, contenders_for
@@ -14,8 +12,6 @@ SHAPES = ["64,4,84,32,8,4,0", "64,32,20,64,4,2,0", "64,64,9,64,3,1,0", "32,70,7,
 def set_up(*sizes: int, dtype: torch.dtype, device: str) -> Workload:
     batch, channels, side, outputs, kernel, stride, padding = sizes
     sample = samples.conv2d(batch, channels, side, outputs, kernel, stride=stride, padding=padding, relu=True)
-    images = [tensor.contiguous(memory_format=torch.channels_last) for tensor in sample.tensors[:2]]
-    sample = replace(sample, tensors=[*images, sample.tensors[2]])
     rows, columns = ((size + 2 * padding - kernel) // stride + 1 for size in sample.tensors[0].shape[2:])
     flops = 6 * batch * rows * columns * outputs * channels * kernel**2
-    return Workload(contenders_for(sample.to(dtype, device)), flops=flops)
+    return Workload(contenders_for(sample.channels_last().to(dtype, device)), flops=flops)

@@ -30,6 +30,11 @@ class Sample:
         leaves = [t.requires_grad_(self.differentiable and t.is_floating_point()) for t in tensors]
         return replace(self, tensors=leaves)
 
+    def channels_last(self) -> Self:
+        """With its images and convolution weights in that layout, which `to` keeps."""
+        tensors = [t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t for t in self.tensors]
+        return replace(self, tensors=tensors)
+
     def results(self, module: Any = ops) -> list[Tensor]:
         """The output, then the gradient of each tensor that requires one."""
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):

@@ -142,8 +142,9 @@ def test_extreme_scales(name, options, scales, backend):
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), 3e37])
-def test_a_bad_pixel_spoils_only_the_patches_that_hold_it(bad):
-    sample = s.conv2d(9, 32, 12, 32).to(torch.float32)
+@pytest.mark.parametrize("layout", [lambda sample: sample, s.Sample.channels_last], ids=["planes", "Winograd"])
+def test_a_bad_pixel_spoils_only_the_patches_that_hold_it(bad, layout):
+    sample = layout(s.conv2d(9, 32, 12, 32)).to(torch.float32)
     sample.tensors[0].detach()[8, 3, 5, 6] = bad
     assert s.relative_error(sample.results()[0], sample.expected()[0]) < 2e-5
 

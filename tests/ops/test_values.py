@@ -40,7 +40,7 @@ CASES = [
     partial(s.edge_network, 4, 2, 35, ("70 bias silu", "37 bias"), masked=True),
     partial(s.conv2d, 2, 4, 36, 32, 8, stride=4, relu=True),
     partial(s.conv2d, 5, 70, 7, 64, 3, padding=1, relu=True),
-    partial(s.conv2d, 21, 4, 45, 33, 8, stride=4, relu=True),  # these four take Winograd's path
+    partial(s.conv2d, 21, 4, 45, 33, 8, stride=4, relu=True),  # channels last, these four take Winograd's path
     partial(s.conv2d, 13, 17, 20, 70, 4, stride=2),
     partial(s.conv2d, 9, 35, 11, 40, 3, padding=(1, 2), relu=True),
     partial(s.conv2d, 2, 40, 49, 32, 2, padding=1),
@@ -100,6 +100,13 @@ def test_every_public_op_has_a_sample_and_a_reference():
 @pytest.mark.usefixtures("stamps_always")
 def test_matches_the_reference(case, backend):
     sample = case()
+    for dtype in backend.dtypes:
+        assert sample.to(dtype, backend.device).excess() <= 1, dtype
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.func is s.conv2d], ids=case_id)
+def test_matches_the_reference_with_channels_last(case, backend):
+    sample = case().channels_last()
     for dtype in backend.dtypes:
         assert sample.to(dtype, backend.device).excess() <= 1, dtype
 
