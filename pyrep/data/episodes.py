@@ -104,7 +104,7 @@ class Episodes:
 
     def first(self, count: int | None) -> Self:
         """A view of the first episodes, or of all."""
-        return self.head(int(self.lengths[:count].sum()))
+        return self if count is None or count >= len(self) else self.head(int(self.lengths[:count].sum()))
 
     def hold_out(self, fraction: float, piece: int) -> tuple[Self, Self]:
         """Splits off the last transitions, cut into episodes of `piece` steps so that long ones count for more."""

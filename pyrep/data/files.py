@@ -79,9 +79,12 @@ def _read_ours(file: Any, episodes: int | None) -> Episodes:
     check_format(file.attrs["pyrep_format"], FORMAT)
     lengths = file["lengths"][:episodes]
     # A whole file is read to its end, so that arrays that are too long are noticed.
-    actions = None if len(lengths) == len(file["lengths"]) else int(lengths.sum())
-    ends = {"actions": actions} | dict.fromkeys(("frames", "positions"), actions and actions + len(lengths))
-    check_fits("its frames", (ends["frames"] or len(file["frames"])) * math.prod(file["frames"].shape[1:]))
+    transitions = frames = None
+    if len(lengths) < len(file["lengths"]):
+        transitions = int(lengths.sum())
+        frames = transitions + len(lengths)
+    check_fits("its frames", (frames or len(file["frames"])) * math.prod(file["frames"].shape[1:]))
+    ends = {"frames": frames, "positions": frames, "actions": transitions}
     arrays = {name: file[name][:end] for name, end in ends.items() if name in file}
     count = file.attrs.get("action_count")
     return Episodes(lengths=lengths, action_count=count and int(count), world=file.attrs.get("world"), **arrays)

@@ -19,7 +19,7 @@ class Fallback:
     def __init__(self, model: nn.Module, steps: int) -> None:
         self._model, self._steps, self._stretch = model, steps, max(_SHORTEST_STRETCH, steps // _STRETCHES)
         self.best = copy.deepcopy(model).requires_grad_(False)
-        self.best_loss, self.best_step = 0.0, 0
+        self.best_loss, self.best_step = math.inf, 0
         self.total, self.count = torch.zeros((), device=next(model.parameters()).device), 0
 
     def note(self, step: int, losses: Mapping[str, Tensor]) -> int | None:
@@ -30,10 +30,10 @@ class Fallback:
             return None
         loss, whole = self.total.item() / self.count, self.count == self._stretch
         self.total, self.count = self.total.zero_(), 0
-        if whole and loss < (self.best_loss if self.best_step else math.inf):
+        if whole and loss < self.best_loss:
             self.best.load_state_dict(self._model.state_dict())
             self.best_loss, self.best_step = loss, step
-        if step == self._steps and self.best_step and loss > _MUCH_WORSE * self.best_loss:
+        if step == self._steps and loss > _MUCH_WORSE * self.best_loss:
             self._model.load_state_dict(self.best.state_dict())
             return self.best_step
         return None

@@ -85,13 +85,16 @@ class Learner:
             replayed(partial(self._descend, loss), [self.optimiser], graph) for loss in PHASES[self.config.objective]
         ]
 
+    def _phase_and_progress(self) -> tuple[int, int]:
+        return divmod(self.updates * len(self._phases), self.config.steps)
+
     @property
     def in_last_phase(self) -> bool:
-        return self.updates * len(self._phases) // self.config.steps == len(self._phases) - 1
+        return self._phase_and_progress()[0] == len(self._phases) - 1
 
     def update(self) -> Losses:
         config = self.config
-        phase, progress = divmod(self.updates * len(self._phases), config.steps)
+        phase, progress = self._phase_and_progress()
         remaining = 1 - progress / config.steps
         self._rate.fill_(config.learning_rate * min(1, remaining / (config.decay_share or 1e-9)))
         self.updates += 1

@@ -54,8 +54,10 @@ def rescaled(maps: Tensor) -> Tensor:
 
 def dropped(maps: Tensor, share: float) -> Tensor:
     """Dropout on [N, C, h, w]. The CPU draws slowly, so there each random word decides four values."""
-    if not (share and maps.is_cpu):
-        return F.dropout(maps, share) if share else maps
+    if not share:
+        return maps
+    if not maps.is_cpu:
+        return F.dropout(maps, share)
     pixels, levels = maps.permute(0, 2, 3, 1), 2**16
     words = torch.empty(-(-pixels.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     lost = min(round(share * levels), levels - 1)
