@@ -37,8 +37,9 @@ class Linear {
     if (uses.forward) transposed_ = {shared, words(inputs), width_};
     if (uses.input_grad) weight_ = {shared, words(width_), inputs};
     // Only the left factor's zeros can be skipped, so then the weight's gradient is summed transposed.
-    turned_ = uses.x_is_sparser && !kPaired && width_ >= SparseProduct::kFewestColumns;
+    turned_ = uses.x_is_sparser && !kPaired && width_ >= RowProduct::kFewestColumns;
     if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
+    finite_bands_ = shared.take<bool>(bands());
     staging_ = {own, kLanes<Acc>, inputs};
   }
 
@@ -54,6 +55,7 @@ class Linear {
         if (r < count) weight.read((first + r) * layer_->inputs + first_column_, inputs_, staging_[r]);
         else staging_.fill(r, 0);
       }
+      finite_bands_[first / kLanes<Acc>] = kSkipsZeros<kPaired, Acc> && all_finite(staging_, count, inputs_);
       if (uses_.input_grad) pack_across(staging_, count, weight_, words(first));
       if (uses_.forward) pack_transposed(first);
     });
@@ -62,8 +64,7 @@ class Linear {
   // y = start + x W^T
   void forward(const Rows<Acc>& x, int64_t count, Panels<Acc> start, const Rows<Acc>& y,
                PairScratch<Acc> scratch) const {
-    multiply_skipping_zeros<kPaired, Acc>(
-        {count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
+    multiply_by_weight({count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
   }
 
   const Panels<Acc>& transposed() const { return transposed_; }
@@ -73,9 +74,8 @@ class Linear {
                       PairScratch<Acc> scratch, int64_t first = 0, int64_t end = -1) const {
     const Strided<Acc> left = along(y_grad, count, scratch.left);
     first -= first % kPanelWidth<Acc>;
-    multiply_skipping_zeros<kPaired, Acc>({count, (end < 0 ? inputs_ : end) - first, words(width_), left,
-                                           weight_.from(0, first), start.from(0, first),
-                                           Panels<Acc>(x_grad).from(0, first)});
+    multiply_by_weight({count, (end < 0 ? inputs_ : end) - first, words(width_), left, weight_.from(0, first),
+                        start.from(0, first), Panels<Acc>(x_grad).from(0, first)});
   }
 
   // weight_grad += y_grad^T x
@@ -84,13 +84,10 @@ class Linear {
     const Rows<Acc> left = across(turned_ ? x : y_grad, count, scratch.left);
     const Rows<Acc> right = across(turned_ ? y_grad : x, count, scratch.right);
     const Panels<Acc> start = begun_ ? weight_grad_ : Panels<Acc>{};
-    multiply_skipping_zeros<kPaired, Acc>({turned_ ? inputs_ : width_,
-                                           gradient_columns(),
-                                           words(count),
-                                           {left.data, 1, left.step},
-                                           right,
-                                           start,
-                                           weight_grad_});
+    const Strided<Acc> across_rows{left.data, 1, left.step};
+    multiply_skipping_zeros<kPaired, Acc>(
+        {turned_ ? inputs_ : width_, gradient_columns(), words(count), across_rows, right, start, weight_grad_},
+        [&] { return all_finite(right, count, gradient_columns()); });
     begun_ = true;
   }
 
@@ -130,11 +127,17 @@ class Linear {
  private:
   int64_t gradient_columns() const { return turned_ ? width_ : inputs_; }
 
+  int64_t bands() const { return ceil_div(width_, kLanes<Acc>); }
+
+  void multiply_by_weight(const Product<Acc>& product) const {
+    multiply_skipping_zeros<kPaired>(product, [&] { return !__builtin_memchr(finite_bands_, false, bands()); });
+  }
+
   // Calls visit(first, count) for this part's share of the weight's rows, a vector's worth at a time.
   template <class Visit>
   void for_each_band(const Parts& parts, Visit visit) const {
-    const int64_t bands = ceil_div(width_, kLanes<Acc>), end = part_start(bands, parts.index + 1, parts.count);
-    for (int64_t band = part_start(bands, parts.index, parts.count); band < end; ++band)
+    const int64_t end = part_start(bands(), parts.index + 1, parts.count);
+    for (int64_t band = part_start(bands(), parts.index, parts.count); band < end; ++band)
       visit(band * kLanes<Acc>, smaller(kLanes<Acc>, width_ - band * kLanes<Acc>));
   }
 
@@ -202,6 +205,7 @@ class Linear {
   int64_t first_column_ = 0, inputs_ = 0, width_ = 0;
   LinearUses uses_{};
   bool turned_ = false, begun_ = false;
+  bool* finite_bands_ = nullptr;
   Panels<Acc> transposed_, weight_, weight_grad_;
   Rows<Acc> staging_;
 };

@@ -73,6 +73,27 @@ PYREP_INLINE V multiply_add(V sum, V a, V b) {
   return sum + a * b;
 }
 
+// sums[r] += left(r) * the vectors at b
+template <bool kPaired, class Acc, int kRows, int kVectors, class Left>
+PYREP_INLINE void add_term(Vec<Acc> (&sums)[kRows][kVectors], const Acc* b, Left left) {
+  Vec<Acc> right[kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * kLanes<Acc>);
+#pragma GCC unroll 6
+  for (int r = 0; r < kRows; ++r) {
+    const Vec<Acc> factor = splat(left(r));
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPaired>(sums[r][v], factor, right[v]);
+  }
+}
+
+template <class Acc, int kVectors>
+PYREP_INLINE void store_sums(const Vec<Acc> (&sums)[kVectors], const Acc* start, Acc* to) {
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v)
+    store(to + v * kLanes<Acc>, start ? sums[v] + load(start + v * kLanes<Acc>) : sums[v]);
+}
+
 template <bool kPaired, bool kListed, int kRows, int kVectors, class Acc>
 __attribute__((noinline)) static void multiply_tiles(const Product<Acc>& p, int64_t column, int64_t first,
                                                      int64_t rows) {
@@ -102,24 +123,12 @@ __attribute__((noinline)) static void multiply_tiles(const Product<Acc>& p, int6
     for (int64_t k = 0, at = 0; k < depth; ++k, at += a_step, b += b_step, ahead += ahead_step) {
       if constexpr (kListed) at = steps[k].a, b = panel + steps[k].b;
       else __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      Vec<Acc> right[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * kLanes<Acc>);
-#pragma GCC unroll 6
-      for (int r = 0; r < kRows; ++r) {
-        const Vec<Acc> left = splat(a[r][at]);
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPaired>(sums[r][v], left, right[v]);
-      }
+      add_term<kPaired>(sums, b, [&](int r) PYREP_ALWAYS { return a[r][at]; });
     }
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
       if (row + r >= rows) break;
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        if (start) sums[r][v] += load(start + (row + r) * start_step + v * kLanes<Acc>);
-        store(c + (row + r) * c_step + v * kLanes<Acc>, sums[r][v]);
-      }
+      store_sums<Acc>(sums[r], start ? start + (row + r) * start_step : nullptr, c + (row + r) * c_step);
     }
   }
 }

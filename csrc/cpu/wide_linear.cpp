@@ -69,7 +69,7 @@ class Part {
   Tensor<Acc> tensor(const void* data) const { return {const_cast<void*>(data), op_.dtype}; }
 
   bool has_sparse_inputs() const {
-    return SparseProduct::is_sparse(op_.rows, layer_.inputs, [&](int64_t row, int64_t column) {
+    return is_sparse(op_.rows, layer_.inputs, [&](int64_t row, int64_t column) {
       Acc values[kLanes<Acc>];
       tensor(op_.x).read(row * layer_.inputs + column, 1, values);
       return values[0];

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from contextlib import nullcontext
 
 import ema_pytorch
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from pyrep.nn import EMA, cosine_decay, ema_multi_avg_fn, linear_warmup, power_warmup
+from tests.ops.test_contract import Recording
 
 
 def network():
@@ -214,3 +216,13 @@ def test_multi_avg_fn_does_not_stall():
 def test_bad_settings(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         EMA(network(), **options)
+
+
+@pytest.mark.parametrize("profiler", [nullcontext, torch.profiler.profile])
+def test_a_tensor_mode_sees_the_op_after_plain_updates(profiler):
+    ema = EMA(network(), decay=0.5)
+    for _ in range(3):
+        ema.update()
+    with profiler(), Recording() as recording:
+        ema.update()
+    assert [call[0] for call in recording.calls] == [torch.ops.pyrep.ema_update_.default]

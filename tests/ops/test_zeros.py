@@ -11,14 +11,27 @@ def integers(*shape, filled=1.0):
     return torch.randint(-2, 3, shape).float() * (torch.rand(shape) < filled)
 
 
-def network(rows, inputs, width, outputs):
+def scattered(rows, inputs):
+    return integers(rows, inputs, filled=0.2)
+
+
+def shared(rows, inputs):
+    """Runs of rows that differ in scale and in a few values, with empty rows among them."""
+    x = integers(rows, inputs, filled=0.3)[torch.arange(rows) // 37] * torch.randint(1, 3, (rows, 1))
+    return (x + integers(rows, inputs, filled=0.005)) * (torch.rand(rows, 1) < 0.9)
+
+
+patterns = pytest.mark.parametrize("pattern", [scattered, shared])
+
+
+def network(pattern, rows, inputs, width, outputs):
     """Most of its inputs are zero, and so are most activations and their gradients."""
 
     def call(module, x, w1, b1, w2):
         return module.mlp(x, [ops.Layer(w1, b1, activation="relu"), ops.Layer(w2)])
 
     bias = torch.full((width,), 0.5 - round((inputs / 2) ** 0.5))
-    return Sample(call, [integers(rows, inputs, filled=0.2), integers(width, inputs), bias, integers(outputs, width)])
+    return Sample(call, [pattern(rows, inputs), integers(width, inputs), bias, integers(outputs, width)])
 
 
 def assert_exact(sample):
@@ -26,18 +39,26 @@ def assert_exact(sample):
         torch.testing.assert_close(actual.double(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@patterns
 @pytest.mark.parametrize(
     "sizes",
     [(97, 130, 201, 115), (41, 33, 129, 57), (200, 120, 1100, 3), (96, 1500, 120, 2), (44, 1400, 400, 1)],
     ids=["ragged", "smallest", "too many rows for one set of masks", "too deep for one", "a layer at a time"],
 )
-def test_networks(sizes, backend):
-    assert_exact(network(*sizes).to(torch.float32, backend.device))
+def test_networks(pattern, sizes, backend):
+    assert_exact(network(pattern, *sizes).to(torch.float32, backend.device))
 
 
+@patterns
 @pytest.mark.parametrize("width", range(29, 220, 7))
-def test_every_length_of_run(width, backend):
-    assert_exact(network(42, 24, width, 1).to(torch.float32, backend.device))
+def test_every_length_of_run(pattern, width, backend):
+    assert_exact(network(pattern, 42, 24, width, 1).to(torch.float32, backend.device))
+
+
+def test_more_values_in_a_row_than_a_group_can_hold(backend):
+    sample = network(shared, 48, 3300, 60, 2)
+    sample.tensors[0][:6] = 1
+    assert_exact(sample.to(torch.float32, backend.device))
 
 
 def test_a_padded_convolution(backend):
@@ -48,10 +69,11 @@ def test_a_padded_convolution(backend):
     assert sample.to(torch.float32, backend.device).excess() <= 1  # not exact, since forward may be Winograd's
 
 
+@patterns
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", [(0, 0), (-1, -1)], ids=["first", "last"])
 @pytest.mark.parametrize("tensor", [0, 1, 3], ids=["x", "w1", "w2"])
-def test_zero_times_what_is_not_finite_is_still_nan(tensor, place, value, backend):
-    sample = network(50, 130, 201, 115)
+def test_zero_times_what_is_not_finite_is_still_nan(pattern, tensor, place, value, backend):
+    sample = network(pattern, 50, 130, 201, 115)
     sample.tensors[tensor][place] = value
     assert_exact(sample.to(torch.float32, backend.device))
