@@ -14,11 +14,11 @@ PYREP_INLINE V others_only(V value, int64_t own_lane, int lanes) {
   return only(value, lanes);
 }
 
-// As the tile's own, but with lanes along the dimensions if the keys are too few to fill them.
+// As the tile's own, but with lanes along the dimensions if there are no panels.
 template <class Acc, class Visit>
 PYREP_INLINE void for_each_distance(const BatchHingeLoss& op, const QueryTile<Acc>& tile, int64_t begin, int64_t end,
                                     Visit visit) {
-  if (!has_few_long_keys(tile.all)) return tile.for_each_distance(begin, end, visit);
+  if (tile.all.keys) return tile.for_each_distance(begin, end, visit);
   for (int64_t first = begin; first < end; first += kLanes<Acc>) {
     const int count = int(smaller(kLanes<Acc>, end - first));
     Vec<Acc> distances[kQueryRows] = {};
@@ -96,7 +96,7 @@ void backward_tile(const BatchHingeLoss& op, const QueryTile<Acc>& tile) {
       forces[(key - begin) / kLanes<Acc>][r] =
           others_only(batch_hinge_force<Acc>(op, distance, grad), tile.first + r - key, lanes);
     });
-    if (width > end - begin) add_forces_by_dimension(op, tile, forces, begin, end, out);
+    if (!tile.all.keys || width > end - begin) add_forces_by_dimension(op, tile, forces, begin, end, out);
     else add_forces_by_key(tile, forces, begin, end, out);
   }
 }

@@ -2,6 +2,7 @@
 // The packed weights are shared by all parts. Each part sums a gradient of its own.
 #pragma once
 
+#include "cpu/planes.h"
 #include "cpu/sparse.h"
 
 namespace pyrep::PYREP_ISA {
@@ -41,7 +42,7 @@ class Linear {
     turned_ = uses.x_is_sparser && !kPaired && width_ >= RowProduct::kFewestColumns;
     if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
     finite_bands_ = shared.take<bool>(bands());
-    staging_ = {own, kLanes<Acc>, inputs};
+    staging_ = {own, kLanes<Acc> + 2 * has_planes(), inputs};  // a row to transpose, and room to read past it
   }
 
   // Packs this part's share of the weight.
@@ -55,7 +56,7 @@ class Linear {
         // A block of columns is a stride that the hardware does not foresee.
         if (first + r + kLanes<Acc> < width_)
           weight.prefetch((first + r + kLanes<Acc>)*layer_->inputs + first_column_, inputs_);
-        if (r < count) weight.read((first + r) * layer_->inputs + first_column_, inputs_, staging_[r]);
+        if (r < count) read_row(weight, first + r, staging_[r]);
         else staging_.fill(r, 0);
       }
       finite_bands_[first / kLanes<Acc>] = may_skip && all_finite(staging_, count, inputs_);
@@ -122,8 +123,7 @@ class Linear {
         transpose(square);
         for (int r = 0; r < kLanes<Acc>; ++r) store(staging_[r] + k, square[r]);
       }
-      for (int64_t r = 0; r < count; ++r)
-        grad.write((first + r) * layer_->inputs + first_column_, inputs_, staging_[r]);
+      for (int64_t r = 0; r < count; ++r) write_row(grad, first + r, staging_[r]);
     });
   }
 
@@ -131,6 +131,20 @@ class Linear {
   int64_t gradient_columns() const { return turned_ ? width_ : inputs_; }
 
   int64_t bands() const { return ceil_div(width_, kLanes<Acc>); }
+
+  bool has_planes() const { return layer_->planes > 1 && layer_->planes < inputs_; }
+
+  void read_row(Tensor<Acc> weight, int64_t row, Acc* to) const {
+    Acc* const read = has_planes() ? staging_[kLanes<Acc>] : to;
+    weight.read(row * layer_->inputs + first_column_, inputs_, read);
+    if (has_planes()) write_planes(read, inputs_ / layer_->planes, layer_->planes, to);
+  }
+
+  void write_row(Tensor<Acc> grad, int64_t row, const Acc* from) const {
+    const int64_t offset = row * layer_->inputs + first_column_;
+    if (!has_planes()) return grad.write(offset, inputs_, from);
+    grad.with_pointer(offset, [&](auto* to) { write_planes(from, layer_->planes, inputs_ / layer_->planes, to); });
+  }
 
   void multiply_by_weight(const Product<Acc>& product) const {
     multiply_skipping_zeros<kPaired>(product, [&] { return !__builtin_memchr(finite_bands_, false, bands()); });

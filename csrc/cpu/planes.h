@@ -1,4 +1,4 @@
-// Turns an image from [pixels, C] in the workspace to planes [C, pixels] in a caller's tensor.
+// Turns an image or a filter from [pixels, C] in the workspace to planes [C, pixels].
 #pragma once
 
 #include "cpu/matmul.h"

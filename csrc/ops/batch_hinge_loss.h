@@ -14,13 +14,8 @@ struct BatchHingeLoss {
   const void* sums_grad;  // backward: one per query, or one per key if `swapped`
   bool swapped;
   void* queries_grad;    // backward: [queries, width]
-  const void* key_rows;  // [keys, width]
+  const void* key_rows;  // [keys, width], which the CPU can read in place of the panels
 };
-
-// Then the CPU reads `key_rows` alone. Panels would be mostly empty.
-PYREP_INLINE bool has_few_long_keys(const Distances& all) {
-  return all.key_count <= kKeyPanel / 2 && all.width >= 8 * all.key_count;
-}
 
 template <class Acc, class V>
 PYREP_INLINE V batch_hinge_slack(const BatchHingeLoss& op, V distance) {

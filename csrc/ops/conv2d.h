@@ -1,4 +1,4 @@
-// A convolution, its bias and perhaps a ReLU. Images are [N, H, W, C], and the weight [O, h, w, C].
+// A convolution, its bias and perhaps a ReLU. Images are [N, H, W, C], and the weight is used as [O, h, w, C].
 #pragma once
 
 #include "ops/layer.h"

@@ -16,6 +16,7 @@ struct Layer {
   bool normalised;
   double eps;
   LayerTensors values, grads;  // grads: null where not wanted
+  int64_t planes;              // if not 0, a row of the weight is [planes, n] in memory, and is used as [n, planes]
 };
 
 // Memory that lives until the call returns.

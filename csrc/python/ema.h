@@ -6,11 +6,15 @@
 
 namespace pyrep::bound {
 
-// False, with nothing changed, if the tensors need more care than one launch gives.
-inline bool ema_update(const Kernels& kernels, int64_t context, EmaPlan& plan, const py::list& targets,
+// Uses the first plan that fits. False, with nothing changed, if none does or one launch is not enough.
+inline bool ema_update(const Kernels& kernels, int64_t context, const py::tuple& plans, const py::list& targets,
                        const py::list& sources, const std::optional<py::list>& masters, double decay,
                        Object device_decay) {
-  if (!plan.read(kernels, targets.ptr(), sources.ptr(), masters ? masters->ptr() : nullptr)) return false;
+  const auto found = std::find_if(plans.begin(), plans.end(), [&](py::handle plan) {
+    return plan.cast<EmaPlan&>().read(kernels, targets.ptr(), sources.ptr(), masters ? masters->ptr() : nullptr);
+  });
+  if (found == plans.end()) return false;
+  const EmaPlan& plan = found->cast<EmaPlan&>();
   EmaUpdate op{plan.pairs.data(), int64_t(plan.pairs.size()), decay, nullptr};
   if (op.count && device_decay != Py_None)
     op.device_decay =

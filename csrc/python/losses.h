@@ -69,7 +69,7 @@ inline std::pair<Distances, PackKeys> distances(const Call& call, Object queries
   int64_t width = 1;
   for (int dim = 1; dim < call.lead.rank(); ++dim) width *= call.lead.shape(dim);
   const PackKeys pack{call.accumulator, key_count, width, call.in("keys", keys, call.accumulator, {key_count, width}),
-                      call.out("panels", panels, call.accumulator, {round_up(key_count, kKeyPanel), width})};
+                      call.optional_out("panels", panels, call.accumulator, {round_up(key_count, kKeyPanel), width})};
   const void* rows = call.in("queries", queries, call.accumulator, {count, width});
   return {{call.accumulator, count, key_count, width, rows, pack.panels}, pack};
 }
@@ -81,7 +81,8 @@ inline void batch_hinge_loss(const Kernels& kernels, int64_t context, Object que
   const int64_t count = call.lead.shape(0);
   const auto [all, pack] = distances(call, queries, keys, panels);
   require(all.key_count == count, "keys has the wrong size");
-  if (kernels.cuda || !has_few_long_keys(all)) call.run(kernels.pack_keys, pack);
+  require(panels != Py_None || !kernels.cuda, "panels is missing");
+  if (panels != Py_None) call.run(kernels.pack_keys, pack);
   BatchHingeLoss op{all, scale, margin, nullptr, nullptr, swapped, nullptr, pack.keys};
   if (grad == Py_None) {
     op.sums = call.out("sums", out, call.dtype, {count});
@@ -96,6 +97,7 @@ inline void count_closer(const Kernels& kernels, int64_t context, Object queries
                          Object panels, Object counts) {
   const Call call(kernels, context, queries);
   const auto [all, pack] = distances(call, queries, keys, panels);
+  require(panels != Py_None, "panels is missing");
   call.run(kernels.pack_keys, pack);
   call.run(kernels.count_closer, {all, call.in("matches", matches, call.dtype, {all.query_count, all.width}),
                                   static_cast<int64_t*>(call.out("counts", counts, DType::i64, {all.query_count, 2}))});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/objects.h"
+#include "python/shortcut.h"
 
 namespace pyrep::bound {
 
@@ -85,6 +86,7 @@ inline void edge_messages(const Kernels& kernels, int64_t context, const std::ve
   for (int l = 1; l < stages; ++l)
     op.kept_edges[l] =
         call.optional_out("kept edges", kept[l], call.dtype, {nodes, larger(0, op.slots - pairs), op.layers[l].width});
+  Shortcut::announce(kernels.edge_messages, op);
   call.run(kernels.edge_messages, op);
 }
 
@@ -134,22 +136,24 @@ inline void wide_linear(const Kernels& kernels, int64_t context, const LayerObje
 }
 
 inline void conv2d(const Kernels& kernels, int64_t context, const LayerObjects& objects, std::array<int, 2> stride,
-                   std::array<int, 2> padding, bool relu, bool planar, Object active) {
+                   std::array<int, 2> padding, bool relu, bool planar, bool planar_weight, Object active) {
   SingleLayer single(kernels, context, objects);
   const TensorView &x = single.call.lead, &weight = single.weight;
   require(weight.rank() == 4, "weight has the wrong shape");
   const auto axis = [&](int i) -> ConvAxis {
-    const int64_t size = x.shape(i + 1 + planar), kernel = weight.shape(i + 1),
+    const int64_t size = x.shape(i + 1 + planar), kernel = weight.shape(i + 1 + planar_weight),
                   slack = size + 2 * int64_t(padding[i]) - kernel;
     require(stride[i] > 0 && padding[i] >= 0 && slack >= 0, "the kernel does not fit the image");
     return {size, kernel, stride[i], padding[i], slack / stride[i] + 1};
   };
-  Conv2d op{{}, x.shape(0), weight.shape(3), axis(0), axis(1), nullptr, planar};
+  Conv2d op{{}, x.shape(0), weight.shape(planar_weight ? 1 : 3), axis(0), axis(1), nullptr, planar};
   const Call::Shape out_shape = {op.batch, op.down.outputs, op.across.outputs, weight.shape(0)};
   single.fill(op, {op.batch, op.down.size, op.across.size, op.channels}, out_shape);
+  if (planar_weight) op.layer.planes = op.channels;
   op.layer.activation = relu ? Activation::relu : Activation::none;
   op.active = static_cast<uint8_t*>(single.call.optional_out("the ReLU's mask", active, DType::byte, out_shape));
   require(active != Py_None || !relu || !op.backward, "forward did not keep the ReLU's mask");
+  Shortcut::announce(kernels.conv2d, op);
   single.call.run(kernels.conv2d, op);
 }
 

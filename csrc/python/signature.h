@@ -1,7 +1,8 @@
-// Everything about a call's arguments except the tensors' values and layouts, as bytes.
+// Everything about a call's arguments except the tensors' values, as bytes.
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "python/tensor_view.h"
 
@@ -10,6 +11,13 @@ namespace pyrep {
 class Signature {
  public:
   std::string bytes;
+
+  Signature() { bytes.reserve(1024); }
+  // Also covers strides, and takes only tensors on the CPU that want no gradient. It lists them.
+  Signature(std::vector<PyObject*>& tensors, bool grad_enabled) : Signature() {
+    tensors_ = &tensors;
+    grad_enabled_ = grad_enabled;
+  }
 
   // False for anything but plain dense tensors, numbers, strings and None, and lists and tuples of them.
   bool add(PyObject* object, int depth = 0) {
@@ -38,10 +46,15 @@ class Signature {
   static constexpr int kMostDepth = 4;  // a list may hold itself
 
   bool add_tensor(PyObject* object) {
+    if (grad_enabled_ && Owned(PyObject_GetAttr(object, torch.requires_grad)).object == Py_True) return false;
     DLTensor raw;
     if (torch.exchange->view_of_object(object, &raw)) return give_up();  // sparse, nested, meta or wrapped
     const int32_t kind[] = {raw.device_type, raw.device, raw.code, raw.bits, raw.lanes, raw.ndim};
-    return put(kind) && put(raw.shape, raw.ndim * sizeof *raw.shape);
+    put(kind);
+    put(raw.shape, raw.ndim * sizeof *raw.shape);
+    if (!tensors_) return true;
+    tensors_->push_back(object);
+    return raw.device_type == kDLPackCpu && put(raw.strides, raw.ndim * sizeof *raw.strides);
   }
 
   static bool give_up() {
@@ -57,6 +70,9 @@ class Signature {
   bool put(const T& value) {
     return put(&value, sizeof value);
   }
+
+  std::vector<PyObject*>* tensors_ = nullptr;
+  bool grad_enabled_ = false;
 };
 
 }  // namespace pyrep

@@ -5,7 +5,7 @@ A call takes one of four routes:
 - Compilers, tracers, profilers and tensor modes see the registered op, `torch.ops.pyrep.<name>`.
 - `torch.func.grad` and `vjp` run the kernels through a Function that they can transform.
 - The reference runs under `vmap` and forward-mode AD, for wrapper subclasses such as DTensor, and on devices
-  with no kernel. It also gives every derivative past the first.
+  with no kernel. `torch.compile` gets it for small calls on the CPU. It also gives every derivative past the first.
 """
 
 from abc import ABC, abstractmethod
@@ -29,6 +29,9 @@ Options = tuple[Any, ...]
 library = torch.library.Library("pyrep", "DEF")
 KERNELS: dict[Any, Callable[..., Any]] = {}
 """What each registered op runs on plain tensors, for callers that need no dispatcher."""
+
+INLINED_WORK = 2**22
+"""Below this `saved_work`, calling out of a compiled graph takes longer than the kernel saves."""
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _Keys = torch._C.DispatchKey
@@ -99,7 +102,11 @@ class Op(ABC):
 
     @abstractmethod
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        """The result, then whatever forward keeps for backward, all still empty."""
+        """The result, then whatever forward keeps for backward, all still empty. `size=` is parsed soonest."""
+
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        """Roughly how much more the compiled reference does than the kernel, in multiply-adds."""
+        return INLINED_WORK
 
     @abstractmethod
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
@@ -132,6 +139,7 @@ class Op(ABC):
             ),
             lambda grad, tensors, kept, needs, *options: [t.new_empty(t.shape) for t in compress(tensors, needs)],
         )
+        self._run_undisturbed = _disable_dynamo(lambda tensors, options: self.run(tensors, options))
         library.impl(self.name, self._autograd_kernel, "Autograd")
 
     @staticmethod
@@ -148,7 +156,7 @@ class Op(ABC):
         if not _backend.has_kernel(tensors[0]):
             return self.reference(tensors, *options)
         if torch.compiler.is_compiling():
-            if torch._C._are_functorch_transforms_active() or any(hasattr(t, "__tensor_flatten__") for t in tensors):
+            if self._compiles_reference(tensors, options):
                 return self.reference(tensors, *options)
         elif unobserved() and _all_plain(tensors) and not tensors[0].is_meta:
             if self.differentiable and _wants_grad(tensors):
@@ -160,9 +168,19 @@ class Op(ABC):
             return self._traced.apply(self, options, *tensors)[0]
         return self.registered(list(tensors), *options)[0]
 
-    def _autograd_kernel(self, tensors: Tensors, *options: Any) -> Sequence[Tensor]:
+    def _compiles_reference(self, tensors: Any, options: Options) -> bool:
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+        if torch._C._are_functorch_transforms_active() or any(hasattr(t, "__tensor_flatten__") for t in tensors):
+            return True
+        may_inline = tensors[0].is_cpu and not torch.compiler.is_exporting()
+        return may_inline and statically_known_true(self.saved_work(tensors, *options) < INLINED_WORK)
+
+    def _autograd_kernel(self, tensors: Any, *options: Any) -> Sequence[Tensor]:
         if self.differentiable and (_wants_grad(tensors) or forward_ad._current_level >= 0):
             return self._traced.apply(self, options, *tensors)
+        if untraced() and _all_plain(tensors) and tensors[0].is_cpu:  # as in a compiled graph
+            return self._run_undisturbed(tensors, options)
         with torch._C._AutoDispatchBelowAutograd():
             return self.registered(tensors, *options)
 

@@ -20,7 +20,12 @@ def planned(plan: Callable[..., Plan], *arguments: Any) -> Plan:
         return plan(*arguments)
     found = _plans.get((plan, signature), _plans)  # a plan may be None
     if found is _plans:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        found = _plans[plan, signature] = plan(*arguments)
+        found = plan(*arguments)
+        remember(_plans, (plan, signature), found)
     return found
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(table) >= _MOST_PLANS:
+        table.clear()
+    table[key] = value

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from pyrep.ops._precision import accumulator
@@ -19,7 +18,7 @@ def reduce(losses: Tensor, reduction: str) -> Tensor:
 
 
 def empty_loss(like: Tensor, rows: Sequence[int], reduction: str) -> Tensor:
-    return torch.empty(rows if reduction == "none" else (), dtype=accumulator(like), device=like.device)
+    return like.new_empty(size=rows if reduction == "none" else (), dtype=accumulator(like))
 
 
 def row_losses(

@@ -28,7 +28,7 @@ class WideLinear(LayerOp):
         return F.linear(x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype))
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        return [tensors[0].new_empty((*tensors[0].shape[:-1], tensors[1].shape[0]))]
+        return [tensors[0].new_empty(size=(*tensors[0].shape[:-1], tensors[1].shape[0]))]
 
     def run_kernel(self, kernels: Any, arguments: Any, kept: Any, *options: Any) -> None:
         kernels.wide_linear(*arguments)

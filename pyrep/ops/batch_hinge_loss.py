@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrep.ops._backend import native
 from pyrep.ops._distances import empty_panels
 from pyrep.ops._op import Op
 from pyrep.ops._precision import widened
@@ -64,7 +65,10 @@ class BatchHingeSums(Op):
         return (margin - energy(negative, anchor[:, None], sigma)).relu().masked_fill(own, 0).sum(1)
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        return [tensors[0].new_empty(tensors[0].shape[:1])]
+        return [tensors[0].new_empty(tensors[0].shape[0])]
+
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        return 8 * tensors[0].shape[0] * tensors[0].numel()
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         self._sweep(kernels, context, tensors, False, outputs[0], None, options)
@@ -82,7 +86,10 @@ class BatchHingeSums(Op):
     ) -> None:
         (margin, sigma), queries, keys = options, tensors[swapped], tensors[not swapped]
         scale = energy_scale(queries.shape[1], sigma)
-        kernels.batch_hinge_loss(context, queries, keys, empty_panels(keys), out, grad, swapped, scale, margin)
+        count, slots, dim = keys.shape
+        has_few_long_keys = not kernels.cuda and count <= native.KEY_PANEL // 2 and slots * dim >= 8 * count
+        panels = None if has_few_long_keys else empty_panels(keys)  # they would be mostly empty
+        kernels.batch_hinge_loss(context, queries, keys, panels, out, grad, swapped, scale, margin)
 
 
 _op = BatchHingeSums()

@@ -13,6 +13,7 @@ from pyrep.ops._layer_op import LayerOp
 from pyrep.ops._op import will_backward
 from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input, cast
+from pyrep.ops._shortcuts import by_shortcut
 
 Pair = int | tuple[int, ...]
 
@@ -20,12 +21,18 @@ Pair = int | tuple[int, ...]
 _MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL = 2**18, 2048
 # With fewer products for each input value, a copy to channels last would take much of the time.
 _FEW_PRODUCTS = 256
+# With fewer products in all, each extra torch op costs more than the best layout gains.
+_TINY_PRODUCTS = 2**17
 
 
 def conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: Pair = 1, padding: Pair = 0, relu: bool = False
 ) -> Tensor:
     """`F.conv2d` on [N, C, H, W], and then a ReLU if asked. It is quickest with both tensors channels last."""
+    return by_shortcut(_conv2d, x, weight, bias, stride, padding, relu)
+
+
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, relu: bool) -> Tensor:
     x, like = autocast_input(x)
     if like is not x:
         weight, bias = cast(weight, like.dtype), cast(bias, like.dtype)
@@ -34,10 +41,10 @@ def conv2d(
         return reference(x, weight, bias, stride=stride, padding=padding, relu=relu)
     if is_product and x.is_contiguous():
         return _mix_planes(x, weight, bias, relu)
-    planar = is_light and x.is_contiguous()
-    tensors = x if planar else x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1), bias
+    planar, planar_weight = is_light and x.is_contiguous(), weight.is_contiguous()
+    tensors = x if planar else x.permute(0, 2, 3, 1), weight if planar_weight else weight.permute(0, 2, 3, 1), bias
     keep = relu and (torch.compiler.is_exporting() or will_backward(tensors))
-    return _op(tensors, stride, padding, relu, planar, keep).permute(0, 3, 1, 2)
+    return _op(tensors, stride, padding, relu, planar, planar_weight, keep).permute(0, 3, 1, 2)
 
 
 def _mix_planes(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
@@ -71,11 +78,13 @@ def _plan(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: 
     if torch.compiler.is_compiling():  # one program may serve every size of image
         return _Plan(stride, padding, 0 < weights <= _MOST_WEIGHTS)
     pixels = x.shape[0] * math.prod(_output_sides(x.shape[2:], weight.shape[2:], stride, padding))
+    suits = 0 < weights <= min(_MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL * pixels)
+    if weights * pixels < _TINY_PRODUCTS:
+        return _Plan(stride, padding, suits, is_light=True)
     is_light = x.shape[1] > 1 and x.dtype != torch.bfloat16 and weights * pixels < _FEW_PRODUCTS * x.numel()
     is_pointwise = (*weight.shape[2:], *stride, *padding) == (1, 1, 1, 1, 0, 0)
     # Each image then has its own gradient of the weight, which should be no larger than the image.
     is_product = is_pointwise and x.dtype == torch.float32 and weight.shape[0] < x.shape[2] * x.shape[3]
-    suits = 0 < weights <= min(_MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL * pixels)
     return _Plan(stride, padding, suits, is_light, is_product)
 
 
@@ -98,27 +107,32 @@ def _pair(name: str, value: Any, least: int) -> tuple[int, ...]:
 
 
 class Conv2d(LayerOp):
-    """Its tensors are channels last in shape too, but for a `planar` input.
+    """Its tensors are channels last in shape too, but for a `planar` input or a `planar_weight`.
 
     With `keep`, forward notes which outputs the ReLU let through.
     """
 
     name = "conv2d"
-    options_schema = "int[] stride, int[] padding, bool relu, bool planar, bool keep"
+    options_schema = "int[] stride, int[] padding, bool relu, bool planar, bool planar_weight, bool keep"
 
     def reference(self, tensors: Any, *options: Any) -> Tensor:
-        x, weight = tensors[0] if options[3] else tensors[0].permute(0, 3, 1, 2), tensors[1].permute(0, 3, 1, 2)
+        x, weight = (tensors[i] if options[3 + i] else tensors[i].permute(0, 3, 1, 2) for i in (0, 1))
         out = reference(x, weight, tensors[2], stride=options[0], padding=options[1], relu=options[2])
         return out.permute(0, 2, 3, 1)
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        (x, weight, _), (stride, padding, _, planar, keep) = tensors, options
-        sides = _output_sides(x.shape[2 if planar else 1 :], weight.shape[1:], stride, padding)
+        (x, weight, _), (stride, padding, _, planar, planar_weight, keep) = tensors, options
+        sides = _output_sides(x.shape[2 if planar else 1 :], weight.shape[2 if planar_weight else 1 :], stride, padding)
         shape = x.shape[0], *sides, weight.shape[0]
         return [x.new_empty(*shape), x.new_empty(*shape, dtype=torch.bool)] if keep else [x.new_empty(*shape)]
 
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        (x, weight, _), (stride, _, _, _, planar_weight, _) = tensors, options
+        pixels = x.numel() // (weight.shape[1 if planar_weight else 3] * stride[0] * stride[1])
+        return 2 * pixels * weight.numel()
+
     def run_kernel(self, kernels: Any, arguments: Any, kept: Any, *options: Any) -> None:
-        kernels.conv2d(*arguments, *options[:4], kept[0] if kept else None)
+        kernels.conv2d(*arguments, *options[:5], kept[0] if kept else None)
 
 
 _op = Conv2d()

@@ -71,7 +71,10 @@ class CosineLoss(Op):
         pred = tensors[0]
         rows = pred.shape[:-1]
         out = empty_loss(pred, rows, options[1])
-        return [out, out.new_empty((*rows, native.COSINE_ROW_VALUES))]
+        return [out, out.new_empty(size=(*rows, native.COSINE_ROW_VALUES))]
+
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        return 100 * tensors[0].numel()
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         (eps, reduction), (out, kept) = options, outputs

@@ -40,7 +40,7 @@ class CountCloser(Op):
         return reference(*tensors)
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
-        return [tensors[0].new_empty((tensors[0].shape[0], 2), dtype=torch.int64)]
+        return [tensors[0].new_empty(tensors[0].shape[0], 2, dtype=torch.int64)]
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         kernels.count_closer(context, *tensors, empty_panels(tensors[2]), outputs[0])

@@ -13,6 +13,7 @@ from pyrep.ops._edge_messages_cuda import ChunkedNetwork
 from pyrep.ops._op import Op, will_backward
 from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input
+from pyrep.ops._shortcuts import by_shortcut
 from pyrep.ops._wide_linear import wide_linear
 from pyrep.ops._workspace import workspace
 from pyrep.ops.layers import ACTIVATIONS, Layer, apply_layers, autocast_layers, check_layers
@@ -52,7 +53,7 @@ def edge_messages(
     false, an object neither sends nor receives.
     """
     layers = _classic_layers(w1, b1, w2, b2, ln_weight, ln_bias, w3, b3, eps)
-    return _network(z, layers, mask, "sum", classic=True)
+    return by_shortcut(_network, z, layers, mask, "sum", True)
 
 
 def edge_network(
@@ -60,12 +61,12 @@ def edge_network(
 ) -> Tensor:
     """`edge_messages` for any MLP, given as layers. "mean" divides by each receiver's number of senders."""
     check_choice("aggregate", aggregate, ("sum", "mean"))
-    return _network(z, layers, mask, aggregate)
+    return by_shortcut(_network, z, layers, mask, aggregate, False)
 
 
 def mlp(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     """The layers applied to each row of [..., D], a cache-sized tile of rows at a time."""
-    return _network(x, layers, None, None)
+    return by_shortcut(_network, x, layers, None, None, False)
 
 
 def edge_messages_reference(
@@ -119,7 +120,7 @@ class _Plan(NamedTuple):
 
 
 def _network(
-    x: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate | None, classic: bool = False
+    x: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate | None, classic: bool
 ) -> Tensor:
     """With no `aggregate`, an MLP over rows."""
     x, like = autocast_input(x)
@@ -201,7 +202,7 @@ class EdgeMessages(Op):
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         _, _, stages, pairs, _, keep_nodes, kept_stages = options
         z, mask = tensors[0], tensors[1]
-        outputs = [z.new_empty(*z.shape[:-1], tensors[-4].shape[0])]  # torch parses sizes faster one by one
+        outputs = [z.new_empty(size=(*z.shape[:-1], tensors[-4].shape[0]))]
         if not (keep_nodes or kept_stages):
             return outputs
         (nodes, edges), weights = _counts(z, pairs), tensors[2::4]
@@ -210,6 +211,11 @@ class EdgeMessages(Op):
         if keep_nodes:
             outputs.append(new_kept(1 + int(pairs), nodes, weights[0].shape[0]))
         return outputs + [new_kept(edges, weight.shape[0]) for weight in weights[stages - kept_stages : stages]]
+
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        pairs = options[3]
+        products = _counts(tensors[0], pairs)[1] * sum(weight.numel() for weight in tensors[2::4])
+        return 2 * products if pairs else products // 4  # rows save no arithmetic
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         self._pass(kernels, context, tensors, [], outputs[0], outputs[1:], options)

@@ -161,9 +161,9 @@ def _run_directly(
     lists = targets, sources, masters, decay, on_device
     recent = _recent_plans(kernels)
     # A plan for other tensors gives up at the first pair.
-    if not any(kernels.ema_update(context, known, *lists) for known in ((plan,) if plan else tuple(recent))):
+    if not kernels.ema_update(context, (plan,) if plan else tuple(recent), *lists):
         fresh = _backend.native.EmaPlan(False)
-        if plan or not kernels.ema_update(context, fresh, *lists):
+        if plan or not kernels.ema_update(context, (fresh,), *lists):
             return False
         recent.appendleft(fresh)
     increment_version(targets)

@@ -80,6 +80,9 @@ class HingeLoss(Op):
         out = empty_loss(pred, (rows,), options[2])
         return [out, out.new_empty(rows)]
 
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        return 2 * tensors[0].numel()
+
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         margin, sigma, reduction = options
         (out, slack), (rows, slots, _) = outputs, tensors[0].shape

@@ -35,7 +35,10 @@ class Rescale(Op):
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         (x,) = tensors
-        return [x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 2), dtype=accumulator(x))]
+        return [x.new_empty(size=x.shape), x.new_empty(size=(*x.shape[:-1], 2), dtype=accumulator(x))]
+
+    def saved_work(self, tensors: Any, *options: Any) -> int:
+        return 16 * tensors[0].numel()
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         kernels.rescale(context, *tensors, *outputs, None, *options)

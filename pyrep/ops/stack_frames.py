@@ -48,7 +48,7 @@ class StackFrames(Op):
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         gains, frames, indices, _ = tensors
-        return [gains.new_empty((gains.shape[0], *frames.shape[1:3], indices.shape[1] * frames.shape[3]))]
+        return [gains.new_empty(size=(gains.shape[0], *frames.shape[1:3], indices.shape[1] * frames.shape[3]))]
 
     def forward(self, kernels: Any, context: int, tensors: Any, outputs: list[Tensor], *options: Any) -> None:
         kernels.stack_frames(context, *tensors, outputs[0])

@@ -75,6 +75,7 @@ def test_native_and_reference_ops_give_the_same_losses(monkeypatch, request):
 
     native = losses()
     monkeypatch.setattr("pyrep.ops._backend.has_kernel", lambda _: False)
+    monkeypatch.setattr("pyrep.ops._shortcuts._shortcuts", {})
     monkeypatch.setattr(importlib.import_module("pyrep.ops.ema_update"), "_run_directly", lambda *_: False)
     torch.testing.assert_close(losses(), native, rtol=1e-5, atol=1e-6)
 

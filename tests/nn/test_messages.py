@@ -96,6 +96,7 @@ def test_follows_the_network_through_reloads_copies_and_compilation():
         copy.deepcopy(module),
         pickle.loads(pickle.dumps(module)),
         torch.compile(module, fullgraph=True),
+        torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager"),  # which calls the kernel
     ):
         torch.testing.assert_close(form(z), expected)
 

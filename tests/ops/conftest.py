@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pyrep.ops import _backend, _edge_messages_cuda, _workspace
+from pyrep.ops import _backend, _edge_messages_cuda, _shortcuts, _workspace
 from tests import cuda_shim
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -51,6 +51,7 @@ def _poisoned_memory(monkeypatch):
     """In this mode torch.empty gives NaNs, so a kernel that reads what it never wrote is caught."""
     _workspace.release()
     monkeypatch.setattr(_workspace, "KEPT_BYTES", 0)  # a new block of the exact size, for AddressSanitizer too
+    monkeypatch.setattr(_shortcuts, "_shortcuts", {})  # they would outlive the settings that tests change
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

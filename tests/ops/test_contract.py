@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from pyrep import ops
-from pyrep.ops import _backend, _plans
+from pyrep.ops import _backend, _op, _plans
 from pyrep.ops.samples import SAMPLES, probe, relative_error, with_gradients
 
 EVERY = {
@@ -36,6 +36,13 @@ def _wide_route(request, monkeypatch):
     if "mlp-wide" in request.node.name:
         monkeypatch.setattr(importlib.import_module("pyrep.ops.edge_messages"), "_is_weight_bound", lambda *_: True)
         monkeypatch.setattr(_plans, "_plans", {})
+
+
+@pytest.fixture(autouse=True)
+def _compiles_the_kernels(request, monkeypatch):
+    """The samples are so small that the compiler would get their references."""
+    if "small_calls" not in request.node.name:
+        monkeypatch.setattr(_op, "INLINED_WORK", 0)
 
 
 class Calling(torch.nn.Module):
@@ -105,6 +112,34 @@ def test_one_dynamic_graph_serves_other_sizes(name):
     assert passes(first, compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert passes(second, compiled)
+
+
+LARGE = {
+    "edge_messages": (40, 5, 3, 64),
+    "edge_network": (400, 9),
+    "mlp": (30000,),
+    "conv2d": (40, 3, 20),
+    "rescale": (100, 3000),
+    "hinge_loss": (3000, 8, 100),
+    "batch_hinge_loss": (300,),
+    "cosine_loss": (5, 32, 512),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_only_small_calls_of_known_size_are_left_to_the_compiler(name):
+    def calls_a_kernel(sample, **options):
+        torch.compiler.reset()
+        compiled = torch.compile(Calling(sample), fullgraph=True, **options)
+        with profile() as trace:
+            assert passes(sample, compiled)
+        return any(event.name.startswith("pyrep::") for event in trace.events())
+
+    small, large = (SAMPLES[name](*sizes).to(torch.float32) for sizes in ((), LARGE[name]))
+    assert not calls_a_kernel(small)
+    assert calls_a_kernel(small, dynamic=True, backend="aot_eager")
+    assert calls_a_kernel(large, backend="aot_eager")
+    assert "pyrep" in torch.export.export(Calling(small), tuple(small.tensors)).graph_module.code
 
 
 def test_one_tensor_given_twice_compiles():

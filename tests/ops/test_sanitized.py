@@ -25,7 +25,6 @@ def run_sanitized(*arguments):
 
 
 def test_no_kernel_leaves_its_memory():
-    done = run_sanitized(
-        "test_values.py", "test_zeros.py", "test_ema_update.py", "-k", "not cuda and not compiled and not registered"
-    )
+    files = "test_values.py", "test_zeros.py", "test_shortcuts.py", "test_ema_update.py"
+    done = run_sanitized(*files, "-k", "not cuda and not compiled and not registered")
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]

@@ -1,12 +1,14 @@
 """One list of cases, checked against the float64 reference on every backend and in every dtype."""
 
 import importlib
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from pyrep import ops
+from pyrep.ops import _plans
 from pyrep.ops import samples as s
 from pyrep.ops.layers import ACTIVATIONS
 
@@ -33,9 +35,9 @@ CASES = [
     partial(s.mlp, 0),
     partial(s.mlp, 130, 5, ("20 bias silu", "33 tanh", "17 bias norm elu", "2")),
     partial(s.mlp, 5, 451, ("301 bias silu", "3 bias")),
-    partial(s.mlp, 41, 451, ("601 bias silu",)),
+    partial(s.mlp, 49, 451, ("601 bias silu",)),
     partial(s.mlp, 101, 129, ("2050",)),
-    partial(s.mlp, 38, 211, ("203 bias norm affine gelu", "190")),  # these three read their weights in place
+    partial(s.mlp, 47, 211, ("203 bias norm affine gelu", "190")),  # these three read their weights in place
     partial(s.edge_messages, 2, 4, 67, 150, masked=True),
     partial(s.edge_network, 4, 2, 35, ("70 bias silu", "37 bias"), masked=True),
     partial(s.conv2d, 2, 4, 36, 32, 8, stride=4, relu=True),
@@ -88,6 +90,13 @@ def stamps_always(monkeypatch):
     monkeypatch.setattr(importlib.import_module("pyrep.ops.frame_maps"), "_is_still", lambda *_: True)
 
 
+@pytest.fixture
+def nothing_is_tiny(monkeypatch):
+    """Small convolutions then take the routes of large ones."""
+    monkeypatch.setattr(importlib.import_module("pyrep.ops.conv2d"), "_TINY_PRODUCTS", 0)
+    monkeypatch.setattr(_plans, "_plans", {})
+
+
 def case_id(case):
     words = [case.func.__name__, *map(str, case.args), *(f"{key}={value}" for key, value in case.keywords.items())]
     return "-".join(words).replace(" ", "_").replace("'", "")
@@ -110,13 +119,18 @@ def test_matches_the_reference(case, backend):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.func is s.conv2d], ids=case_id)
-def test_matches_the_reference_with_channels_last(case, backend):
-    sample = case().channels_last()
+@pytest.mark.parametrize("last", [(), (0,), (1,), (0, 1)], ids=["neither", "x", "weight", "both"])
+@pytest.mark.usefixtures("nothing_is_tiny")
+def test_matches_the_reference_with_channels_last(case, last, backend):
+    sample = case()
+    turned = sample.channels_last().tensors
+    sample = replace(sample, tensors=[turned[i] if i in last else t for i, t in enumerate(sample.tensors)])
     for dtype in backend.dtypes:
         assert sample.to(dtype, backend.device).excess() <= 1, dtype
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.usefixtures("nothing_is_tiny")
 def test_convolution_without_a_bias(kernel, backend):
     sample = s.conv2d(3, 9, 6, 11, kernel)
     assert s.Sample(sample.call, sample.tensors[:2]).to(torch.float32, backend.device).excess() <= 1
@@ -159,7 +173,7 @@ def test_batch_hinge_past_one_block_of_keys(dim, backend):
         partial(s.edge_network, 5, 19, 70, ("64 bias silu", "64 norm silu", "5 bias"), masked=True),
         partial(s.mlp, 1000, 70, ("64 bias silu", "64")),
         partial(s.mlp, 9, 700, ("400 bias silu",)),
-        partial(s.mlp, 45, 700, ("400 bias silu",)),
+        partial(s.mlp, 53, 700, ("400 bias silu",)),
         partial(s.conv2d, 9, 16, 12, 40, padding=1, relu=True),
         partial(s.conv2d, 2, 16, 23, 40, padding=3, relu=True),
         partial(s.conv2d, 1, 5, 140, 9, stride=2, padding=1),
