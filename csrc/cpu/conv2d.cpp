@@ -5,6 +5,7 @@
 #include "cpu/planes.h"
 #include "cpu/windows.h"
 #include "cpu/winograd.h"
+#include "cpu/winograd_backward.h"
 
 namespace pyrep::PYREP_ISA {
 namespace {
@@ -238,10 +239,11 @@ class Part {
 
 void conv2d(const Conv2d& op, const Launch& launch) {
   const double work = double(op.batch) * op.down.outputs * op.across.outputs * op.layer.inputs * op.layer.width;
-  if (op.dtype == DType::f32 && !op.backward && !op.planar) {
-    const int count = part_count(launch, launch.threads, work, kWorkPerThread);
-    if (Winograd<2>::pays(op) && Winograd<2>::run(op, count)) return;
-    if (Winograd<3>::pays(op) && Winograd<3>::run(op, count)) return;
+  if (op.dtype == DType::f32 && !op.planar) {
+    const int count = part_count(launch, op.backward ? op.batch : launch.threads, work, kWorkPerThread);
+    if (op.backward ? WinogradBackward<2>::run(op, count) || WinogradBackward<3>::run(op, count)
+                    : Winograd<2>::run(op, count) || Winograd<3>::run(op, count))
+      return;
   }
   // Forward reads pairs of channels as words, straight from the images.
   const bool pairable =

@@ -2,8 +2,8 @@
 // The packed weights are shared by all parts. Each part sums a gradient of its own.
 #pragma once
 
-#include "cpu/planes.h"
 #include "cpu/sparse.h"
+#include "cpu/weight_rows.h"
 
 namespace pyrep::PYREP_ISA {
 
@@ -42,7 +42,8 @@ class Linear {
     turned_ = uses.x_is_sparser && !kPaired && width_ >= RowProduct::kFewestColumns;
     if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
     finite_bands_ = shared.take<bool>(bands());
-    staging_ = {own, kLanes<Acc> + 2 * has_planes(), inputs};  // a row to transpose, and room to read past it
+    rows_ = {layer, dtype, first_column, inputs, own};
+    staging_ = {own, kLanes<Acc> + 1, inputs};  // with room to read past the last
   }
 
   // Packs this part's share of the weight.
@@ -50,13 +51,11 @@ class Linear {
     if (!transposed_.data && !uses_.input_grad) return;
     const int64_t most_columns = larger(uses_.forward * width_, uses_.input_grad * inputs_);
     const bool may_skip = kSkipsZeros<kPaired, Acc> && most_columns >= RowProduct::kFewestColumns;
-    const Tensor<Acc> weight{layer_->values.weight, dtype_};
     for_each_band(parts, [&](int64_t first, int64_t count) {
       for (int64_t r = 0; r < kLanes<Acc>; ++r) {
         // A block of columns is a stride that the hardware does not foresee.
-        if (first + r + kLanes<Acc> < width_)
-          weight.prefetch((first + r + kLanes<Acc>)*layer_->inputs + first_column_, inputs_);
-        if (r < count) read_row(weight, first + r, staging_[r]);
+        if (first + r + kLanes<Acc> < width_) rows_.prefetch(first + r + kLanes<Acc>);
+        if (r < count) rows_.read(first + r, staging_[r]);
         else staging_.fill(r, 0);
       }
       finite_bands_[first / kLanes<Acc>] = may_skip && all_finite(staging_, count, inputs_);
@@ -114,7 +113,6 @@ class Linear {
 
   // The same from sums that are inputs by width, with rows up to a whole vector.
   void write_turned_gradient(const Panels<Acc>& sums, const Parts& parts) const {
-    const Tensor<Acc> grad{layer_->grads.weight, dtype_};
     for_each_band(parts, [&](int64_t first, int64_t count) {
       for (int64_t k = 0; k < inputs_; k += kLanes<Acc>) {
         Vec<Acc> square[kLanes<Acc>] = {};
@@ -123,7 +121,7 @@ class Linear {
         transpose(square);
         for (int r = 0; r < kLanes<Acc>; ++r) store(staging_[r] + k, square[r]);
       }
-      for (int64_t r = 0; r < count; ++r) write_row(grad, first + r, staging_[r]);
+      for (int64_t r = 0; r < count; ++r) rows_.write_gradient(first + r, staging_[r]);
     });
   }
 
@@ -131,20 +129,6 @@ class Linear {
   int64_t gradient_columns() const { return turned_ ? width_ : inputs_; }
 
   int64_t bands() const { return ceil_div(width_, kLanes<Acc>); }
-
-  bool has_planes() const { return layer_->planes > 1 && layer_->planes < inputs_; }
-
-  void read_row(Tensor<Acc> weight, int64_t row, Acc* to) const {
-    Acc* const read = has_planes() ? staging_[kLanes<Acc>] : to;
-    weight.read(row * layer_->inputs + first_column_, inputs_, read);
-    if (has_planes()) write_planes(read, inputs_ / layer_->planes, layer_->planes, to);
-  }
-
-  void write_row(Tensor<Acc> grad, int64_t row, const Acc* from) const {
-    const int64_t offset = row * layer_->inputs + first_column_;
-    if (!has_planes()) return grad.write(offset, inputs_, from);
-    grad.with_pointer(offset, [&](auto* to) { write_planes(from, layer_->planes, inputs_ / layer_->planes, to); });
-  }
 
   void multiply_by_weight(const Product<Acc>& product) const {
     multiply_skipping_zeros<kPaired>(product, [&] { return !__builtin_memchr(finite_bands_, false, bands()); });
@@ -224,6 +208,7 @@ class Linear {
   bool turned_ = false, begun_ = false;
   bool* finite_bands_ = nullptr;
   Panels<Acc> transposed_, weight_, weight_grad_;
+  WeightRows<Acc> rows_;
   Rows<Acc> staging_;
 };
 

@@ -149,6 +149,22 @@ def test_a_bad_pixel_spoils_only_the_patches_that_hold_it(bad, layout):
     assert s.relative_error(sample.results()[0], sample.expected()[0]) < 2e-5
 
 
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 3e37])
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1, 2)], ids=["x", "weight", "all"])
+def test_a_bad_gradient_spoils_only_what_it_reaches(bad, wanted):
+    """At a size that takes Winograd's path, whose tiles would spread it."""
+    x, weight, bias = s.conv2d(9, 32, 12, 32).channels_last().tensors
+    grad = torch.randn(9, 32, 10, 11)
+    grad[8, 3, 5, 6] = bad
+
+    def gradients(module, dtype):
+        tensors = [t.to(dtype, copy=True).requires_grad_(i in wanted) for i, t in enumerate((x, weight, bias))]
+        return torch.autograd.grad(module.conv2d(*tensors), [tensors[i] for i in wanted], grad.to(dtype))
+
+    for actual, expected in zip(gradients(ops, torch.float32), gradients(ops.reference, torch.float64), strict=True):
+        assert s.relative_error(actual, expected.float()) < 2e-5
+
+
 def test_layer_norm_far_from_zero(backend):
     """A one-pass variance would lose every digit here."""
     x = (torch.randn(5, 32) * 64).round().div(64).add(4096).to(backend.device)

@@ -142,9 +142,13 @@ def test_recomputing_the_edges_matches_too(case, backend, monkeypatch):
     assert case().to(torch.float32, backend.device).excess() <= 1
 
 
-@pytest.mark.parametrize("name", [name for name, make in s.SAMPLES.items() if make().differentiable])
-def test_each_gradient_alone(name, backend):
-    sample = s.SAMPLES[name]().to(torch.float32, backend.device)
+@pytest.mark.parametrize(
+    "case",
+    [*(partial(make) for make in s.SAMPLES.values() if make().differentiable), partial(s.conv2d, 9, 35, 11, 40)],
+    ids=case_id,
+)
+def test_each_gradient_alone(case, backend):
+    sample = case().to(torch.float32, backend.device)
     for wanted in filter(torch.is_floating_point, sample.tensors):
         for tensor in sample.tensors:
             tensor.requires_grad_(tensor is wanted)
