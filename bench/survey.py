@@ -51,13 +51,17 @@ def _edge_work(batch: int, slots: int, dim: int, width: int) -> float:
     return batch * slots**2 * (width + 50) * (2 * dim + 2 * width + 200)
 
 
+def _conv2d_work(batch: int, channels: int, side: int, outputs: int, kernel: int, stride: int) -> float:
+    return batch * side**2 * (channels * outputs * kernel**2 / stride**2 + 100 * (channels + outputs))
+
+
+_CONV2D_SIZES = 256, 256, 128, 256, 8, 4
 FAMILIES = {
     "edge_messages": Family(samples.edge_messages, (2048, 64, 256, 1024), _edge_work),
     "edge_network": Family(_edge_network, (2048, 64, 256, 1024), _edge_work),
     "mlp": Family(_mlp, (2**15, 4096, 2048, 512), lambda n, i, w, o: n * (w + 100) * (i + w + o + 100)),
-    "conv2d": Family(
-        _conv2d, (256, 256, 128, 256, 8, 4), lambda n, c, s, o, k, t: n * s**2 * (c * o * k**2 / t**2 + 100 * (c + o))
-    ),
+    "conv2d": Family(_conv2d, _CONV2D_SIZES, _conv2d_work),
+    "conv2d_channels_last": Family(lambda *sizes: _conv2d(*sizes).channels_last(), _CONV2D_SIZES, _conv2d_work),
     "frame_maps": Family(_frame_maps, (256, 8, 16, 64, 100), lambda n, c, p, h, _: 2000 * n * p**2 * (h + 8) * (c + 2)),
     "rescale": Family(samples.rescale, (2**20, 2**16)),
     "hinge_loss": Family(samples.hinge_loss, (2**18, 64, 1024)),

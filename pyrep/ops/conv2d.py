@@ -19,6 +19,10 @@ Pair = int | tuple[int, ...]
 
 # Larger weights leave the cache, and fewer output pixels do not repay packing them. oneDNN takes both.
 _MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL = 2**18, 2048
+# Packing this many takes less time than oneDNN takes to start.
+_FEW_WEIGHTS = 2**15
+# So few output channels leave the matrix tile one vector wide.
+_FEW_OUTPUTS = 8
 # With fewer products for each input value, a copy to channels last would take much of the time.
 _FEW_PRODUCTS = 256
 # With fewer products in all, each extra torch op costs more than the best layout gains.
@@ -36,15 +40,30 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, paddin
     x, like = autocast_input(x)
     if like is not x:
         weight, bias = cast(weight, like.dtype), cast(bias, like.dtype)
-    stride, padding, suits, is_light, is_product = planned(_plan, x, like, weight, bias, stride, padding)
-    if not (suits and _backend.has_layer_kernels(x)):
-        return reference(x, weight, bias, stride=stride, padding=padding, relu=relu)
+    stride, padding, suits, is_light, is_product, is_narrow = planned(_plan, x, like, weight, bias, stride, padding)
+    if not (suits and _backend.has_layer_kernels(x)) or (is_narrow and not x.is_contiguous()):
+        out = reference(x, weight, bias, stride=stride, padding=padding)
+        return out.relu_() if relu else out
     if is_product and x.is_contiguous():
         return _mix_planes(x, weight, bias, relu)
     planar, planar_weight = is_light and x.is_contiguous(), weight.is_contiguous()
     tensors = x if planar else x.permute(0, 2, 3, 1), weight if planar_weight else weight.permute(0, 2, 3, 1), bias
     keep = relu and (torch.compiler.is_exporting() or will_backward(tensors))
     return _op(tensors, stride, padding, relu, planar, planar_weight, keep).permute(0, 3, 1, 2)
+
+
+def gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any, *, wants_x: bool
+) -> tuple[Any, Tensor]:
+    """Those of x and the weight, with no ReLU, for a backward pass of one's own. All are best channels last."""
+    plan = planned(_plan, x, x, weight, None, stride, padding)
+    if plan.is_narrow or not (plan.suits and _backend.has_layer_kernels(x)):
+        geometry = plan.stride, plan.padding, (1, 1), False, (0, 0), 1
+        return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (wants_x, True, False))[:2]
+    grad, x, weight = (tensor.permute(0, 2, 3, 1) for tensor in (grad, x, weight))
+    options = plan.stride, plan.padding, False, False, False, False
+    grads = _op.registered_backward(grad, [x, weight, None], [], [wants_x, True, False], *options)
+    return grads[0].permute(0, 3, 1, 2) if wants_x else None, grads[-1].permute(0, 3, 1, 2)
 
 
 def _mix_planes(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
@@ -62,6 +81,8 @@ class _Plan(NamedTuple):
     """Whether it should read a contiguous input as it is."""
     is_product: bool = False
     """Whether a contiguous input is best taken as one matrix for each image."""
+    is_narrow: bool = False
+    """Whether oneDNN is quicker for an input that is channels last already."""
 
 
 def _plan(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> _Plan:
@@ -78,14 +99,15 @@ def _plan(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: 
     if torch.compiler.is_compiling():  # one program may serve every size of image
         return _Plan(stride, padding, 0 < weights <= _MOST_WEIGHTS)
     pixels = x.shape[0] * math.prod(_output_sides(x.shape[2:], weight.shape[2:], stride, padding))
-    suits = 0 < weights <= min(_MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL * pixels)
+    suits = 0 < weights <= min(_MOST_WEIGHTS, max(_FEW_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL * pixels))
     if weights * pixels < _TINY_PRODUCTS:
         return _Plan(stride, padding, suits, is_light=True)
     is_light = x.shape[1] > 1 and x.dtype != torch.bfloat16 and weights * pixels < _FEW_PRODUCTS * x.numel()
     is_pointwise = (*weight.shape[2:], *stride, *padding) == (1, 1, 1, 1, 0, 0)
     # Each image then has its own gradient of the weight, which should be no larger than the image.
     is_product = is_pointwise and x.dtype == torch.float32 and weight.shape[0] < x.shape[2] * x.shape[3]
-    return _Plan(stride, padding, suits, is_light, is_product)
+    is_narrow = x.dtype == torch.float32 and weight.shape[0] <= _FEW_OUTPUTS <= x.shape[1] and not is_pointwise
+    return _Plan(stride, padding, suits, is_light, is_product, is_narrow)
 
 
 def _output_sides(sides: Any, kernel: Any, stride: Any, padding: Any) -> list[int]:

@@ -78,6 +78,17 @@ def test_chunked_convolutions_equal_whole_ones(size, autocast, moving, monkeypat
     assert max(relative_error(*pair) for pair in pairs) < (0.15 if autocast else 1e-4)
 
 
+def test_a_wide_chunked_extractor_equals_a_whole_one():
+    """Wide enough for Winograd's algorithm. In float64 the whole one shows no error of its own."""
+    chunked, frames = Extractor("large", 3, 24, 3), torch.randint(256, (5, 3, 23, 31), dtype=torch.uint8)
+    whole = copy.deepcopy(chunked).double()
+    chunked.slope = whole.slope = 1.0  # rounding could flip a rectifier
+    for out in (maps := chunked(frames), expected := whole(frames.double() / 255)):
+        (out * torch.linspace(-1, 2, out.numel()).view(out.shape)).square().sum().backward()
+    pairs = [(a.weight.grad, b.weight.grad) for a, b in zip(chunked.convs, whole.convs, strict=True)]
+    assert max(relative_error(*pair) for pair in [(maps, expected), *pairs]) < 1e-4
+
+
 def test_tiles_equal_a_transposed_convolution():
     tiles, x = Tiles(4, 3, 5, 5, output_padding=(2, 1)), torch.randn(2, 4, 3, 6)
     torch.testing.assert_close(tiles(x), torch.nn.ConvTranspose2d.forward(tiles, x))

@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyrep.ops.conv2d import conv2d, gradients
+
 CHUNK_ELEMENTS = 1_300_000
 
 
@@ -102,7 +104,7 @@ class _ChunkedConvs(torch.autograd.Function):
             statistics = []
             for chunk in _chunks(frames, convs):
                 x = _layer_input(ctx, i, frames, outputs, chunk, tensors[0].dtype)
-                y = F.conv2d(x, tensors[2 * i], tensors[2 * i + 1], conv.stride, conv.padding)
+                y = conv2d(x, tensors[2 * i], tensors[2 * i + 1], stride=conv.stride, padding=conv.padding)
                 if len(outputs) == i:
                     outputs.append(ctx.blocks.take(y, channels_last=i < len(norms)))
                 outputs[i][chunk] = y
@@ -133,10 +135,7 @@ class _ChunkedConvs(torch.autograd.Function):
                         norm_grads[i], outputs[i][:, 0].numel(), y_grad, outputs[i][chunk]
                     )
                 x = _layer_input(ctx, i, frames, outputs, chunk, weights[0].dtype)
-                geometry = conv.stride, conv.padding, (1, 1), False, (0, 0), 1
-                x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
-                    y_grad, x, weights[i], None, *geometry, (i > 0, True, False)
-                )
+                x_grad, weight_grad = gradients(y_grad, x, weights[i], conv.stride, conv.padding, wants_x=i > 0)
                 conv_grads[i][0] += weight_grad
                 if i > 0:  # every hidden layer has one shape, so this chunk of `carried` can be overwritten
                     carried = carried if carried.numel() else ctx.blocks.take(x)
