@@ -9,10 +9,12 @@ void count_tile(const CountCloser& op, const QueryTile<Acc>& tile) {
   const int64_t width = tile.all.width;
   // The same arithmetic as for the keys, so that a key equal to the match ties with it.
   Vec<Acc> bars[kQueryRows] = {};
-  for (int r = 0; r < tile.count; ++r) {
-    const Acc* match = static_cast<const Acc*>(op.matches) + (tile.first + r) * width;
-    for (int64_t k = 0; k < width; ++k) bars[r] = add_square(bars[r], tile.rows[r][k] - splat(match[k]));
-  }
+  const Acc* matches[kQueryRows];
+  for (int r = 0; r < kQueryRows; ++r)
+    matches[r] = static_cast<const Acc*>(op.matches) + (tile.first + smaller(r, tile.count - 1)) * width;
+  for (int64_t k = 0; k < width; ++k)
+#pragma GCC unroll 4
+    for (int r = 0; r < kQueryRows; ++r) bars[r] = add_square(bars[r], splat(tile.rows[r][k] - matches[r][k]));
   decltype(lane_indices(Acc{})) closer[kQueryRows] = {}, tied[kQueryRows] = {};
   tile.for_each_distance(0, tile.all.key_count, [&](int r, int64_t, Vec<Acc> distance, int lanes) PYREP_ALWAYS {
     distance = lane_indices(Acc{}) < lanes ? distance : splat(Acc(__builtin_nan("")));

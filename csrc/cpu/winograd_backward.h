@@ -1,4 +1,5 @@
 // A convolution's gradients by Winograd's algorithm. Tiles of the input overlap, so parts take whole images.
+// Each transforms the whole weight for itself, which is quicker than fetching the points from another core.
 #pragma once
 
 #include "cpu/phases.h"
@@ -21,13 +22,12 @@ class WinogradBackward {
   static bool run(const Conv2d& op, int count) {
     if (!(op.x_grad || op.layer.grads.weight) || !Tiles(op).pay(20 * count)) return false;
     const Phases<WinogradBackward, Conv2d> phases(op, count);
-    if (op.x_grad) phases.run(&WinogradBackward::transform_weight);
     phases.run(&WinogradBackward::backward);
     phases.run(&WinogradBackward::write_gradients);
     return phases.all(&WinogradBackward::finite);
   }
 
-  WinogradBackward(const Conv2d& op, Parts parts, Arena& shared, Arena& own)
+  WinogradBackward(const Conv2d& op, Parts parts, Arena&, Arena& own)
       : op_(op),
         layer_(op.layer),
         tiles_(op),
@@ -38,8 +38,10 @@ class WinogradBackward {
         inputs_(own, kPoints * kSpacing, tiles_.depth),
         out_grads_(own, kPoints * kSpacing, layer_.width),
         finite_(own.take<bool>(1)) {
-    if (op.x_grad) weights_ = {shared, kPoints * weight_spacing(), tiles_.depth};
-    if (layer_.grads.weight) weight_grads_ = {own, kPoints * weight_spacing(), tiles_.depth};
+    if (op.x_grad) weights_ = {own, kPoints * weight_spacing(), tiles_.depth};
+    if (!layer_.grads.weight) return;
+    weight_grads_ = {own, kPoints * weight_spacing(), tiles_.depth};
+    tap_grads_ = {own, layer_.width, layer_.inputs};
   }
 
  private:
@@ -54,14 +56,9 @@ class WinogradBackward {
       });
   }
 
-  void for_each_filter(auto visit) const {
-    const int64_t end = part_start(layer_.width, parts_.index + 1, parts_.count);
-    for (int64_t filter = part_start(layer_.width, parts_.index, parts_.count); filter < end; ++filter) visit(filter);
-  }
-
   void transform_weight() {
     const int64_t spacing = weight_spacing() * weights_.step;
-    for_each_filter([&](int64_t filter) {
+    for (int64_t filter = 0; filter < layer_.width; ++filter) {
       float *const row = row_[0], *const to = weights_[filter];
       weight_rows_.read(filter, row);
       for_each_tap([&](int64_t k, auto lanes, auto offset) PYREP_ALWAYS {
@@ -69,13 +66,14 @@ class WinogradBackward {
                               [&](int y, int x, V value)
                                   PYREP_ALWAYS { store(to + (y * kSide + x) * spacing + k, value, lanes); });
       });
-    });
+    }
   }
 
   // The inputs' gradients take the place of the inputs.
   void backward() {
     *finite_ = true;
     bias_grads_.clear(1);
+    if (op_.x_grad) transform_weight();
     const int64_t per_image = tiles_.rows * tiles_.columns, depth = tiles_.depth, width = layer_.width;
     const int64_t begin = per_image * part_start(op_.batch, parts_.index, parts_.count);
     const int64_t end = per_image * part_start(op_.batch, parts_.index + 1, parts_.count);
@@ -100,6 +98,7 @@ class WinogradBackward {
       }
       for (int64_t tile = 0; op_.x_grad && tile < count; ++tile) add_input_gradient(first + tile, inputs_[tile]);
     }
+    if (layer_.grads.weight) transform_weight_gradient();
   }
 
   __attribute__((noinline)) void read_gradient(int64_t tile, float* to) const {
@@ -138,28 +137,32 @@ class WinogradBackward {
     *finite_ &= sum_lanes<float>(spoiled) == 0;
   }
 
+  void transform_weight_gradient() {
+    const int64_t spacing = weight_spacing() * weight_grads_.step;
+    V spoiled{};
+    for (int64_t filter = 0; filter < layer_.width; ++filter) {
+      float *const from = weight_grads_[filter], *const row = tap_grads_[filter];
+      for_each_tap([&](int64_t k, auto lanes, auto offset) PYREP_ALWAYS {
+        Transforms::to_taps([&](int y, int x)
+                                PYREP_ALWAYS { return load(from + (y * kSide + x) * spacing + k, lanes); },
+                            [&](int y, int x, V value) PYREP_ALWAYS {
+                              spoiled += 0 * value;
+                              store(row + offset(y, x), value, lanes);
+                            });
+      });
+    }
+    *finite_ &= sum_lanes<float>(spoiled) == 0;
+  }
+
   void write_gradients() {
     if (parts_.index == 0 && layer_.grads.bias)
       parts_.write_total<float>(bias_grads_[0], layer_.width, {layer_.grads.bias, op_.weight_dtype}, 0);
     if (!layer_.grads.weight) return;
-    const int64_t spacing = weight_spacing() * weight_grads_.step;
-    V spoiled{};
-    for_each_filter([&](int64_t filter) {
-      float* const row = row_[0];
-      for (int part = 0; part < parts_.count; ++part) {
-        const float* const from = parts_.copy_in(part, weight_grads_[filter]);
-        for_each_tap([&](int64_t k, auto lanes, auto offset) PYREP_ALWAYS {
-          Transforms::to_taps(
-              [&](int y, int x) PYREP_ALWAYS { return load(from + (y * kSide + x) * spacing + k, lanes); },
-              [&](int y, int x, V value) PYREP_ALWAYS {
-                spoiled += 0 * value;
-                store(row + offset(y, x), part ? load(row + offset(y, x), lanes) + value : value, lanes);
-              });
-        });
-      }
-      weight_rows_.write_gradient(filter, row);
-    });
-    *finite_ &= sum_lanes<float>(spoiled) == 0;
+    const int64_t end = part_start(layer_.width, parts_.index + 1, parts_.count);
+    for (int64_t filter = part_start(layer_.width, parts_.index, parts_.count); filter < end; ++filter) {
+      parts_.write_total<float>(tap_grads_[filter], layer_.inputs, {row_[0], DType::f32}, 0);
+      weight_rows_.write_gradient(filter, row_[0]);
+    }
   }
 
   bool finite() { return *finite_; }
@@ -173,6 +176,7 @@ class WinogradBackward {
   const Rows<float> bias_grads_;  // the total, and that of the present tiles
   const Rows<float> inputs_, out_grads_;
   Rows<float> weights_, weight_grads_;  // [points, filters] by depth
+  Rows<float> tap_grads_;
   bool* const finite_;
 };
 
