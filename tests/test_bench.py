@@ -52,7 +52,9 @@ def test_the_survey_covers_every_op_and_names_the_losers(monkeypatch, capsys):
     monkeypatch.setattr(measure, "seconds_per_call", lambda ways, *_: [f() is None or 2 - i for i, f in ways.items()])
     survey.main()
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[1] for line in lines if line.startswith("Slower") and "(0.50x)" in line] == list(SAMPLES)
+    families = list(SAMPLES)
+    families.insert(families.index("conv2d") + 1, "conv2d_channels_last")
+    assert [line.split()[1] for line in lines if line.startswith("Slower") and "(0.50x)" in line] == families
 
 
 def test_a_loss_is_called_a_loss():
