@@ -52,3 +52,15 @@ def care_learner(device="cpu", **settings):
     add_transitions(replay, 40)
     agent = care.Agent(config, care_model.Spaces(5, 2, dict.fromkeys("abc", ""), 3, 12), torch.randn(3, 12))
     return care_update.Learner(agent.to(device), replay)
+
+
+CASES = {
+    "cswm": (cswm_learner, {}),
+    "cswm-cubes-mixed": (cswm_learner, {"env": "cubes", "negatives": "mixed"}),
+    "cswm-vae": (cswm_learner, {"preset": "vae"}),
+    "mpr": (mpr_learner, {}),
+    "mpr-no-aug-bf16": (mpr_learner, {"preset": "no-aug", "precision": "bf16"}),
+    "care": (care_learner, {"scale_rewards": True}),
+    "care-pcgrad": (care_learner, {"preset": "pcgrad"}),
+    "care-modular": (care_learner, {"preset": "soft-modularization"}),
+}

@@ -83,24 +83,36 @@ class FrameReplay:
         return self.count > self.reach
 
     def add(self, frame: Array, action: int, reward: float, terminal: bool) -> None:
-        self._write(frame, action, reward, terminal, last=terminal)
+        self.begin(frame)
+        self.end(action, reward, terminal)
 
-    def truncate(self, frame: Array) -> None:
-        """Ends an episode that was only cut short, with the frame that its last action led to."""
-        self._write(frame, 0, 0.0, terminal=False, last=True)
-
-    def _write(self, frame: Array, action: int, reward: float, terminal: bool, *, last: bool) -> None:
+    def begin(self, frame: Array) -> None:
+        """The first half of `add`. Nothing that can be drawn depends on the second."""
         at = self.count % self.capacity
-        self.frames[at] = torch.as_tensor(frame)
-        self.actions[at], self.rewards[at], self.ages[at] = action, reward, self._age
-        self.last[at], self.terminal[at], self._drawable[at] = last, terminal, terminal or not last
-        self._age = 0 if last else self._age + 1
-        for offset in range(self.stack):  # this entry, and those whose stacks held the frame that it replaced
-            self.priorities[(at + offset) % self.capacity] = 0
+        self.frames[at].copy_(torch.as_tensor(frame), non_blocking=True)
+        self.ages[at].fill_(self._age)
+        # This entry, and those whose stacks held the frame that it replaced.
+        self.priorities[at : at + self.stack].zero_()
+        self.priorities[: max(0, at + self.stack - self.capacity)].zero_()
         self.count += 1
         if self.ready:
             complete = (at - self.reach) % self.capacity
-            self.priorities[complete] = _UNIT * int(self._drawable[complete])
+            self.priorities[complete].fill_(_UNIT * int(self._drawable[complete]))
+
+    def end(self, action: int, reward: float, terminal: bool) -> None:
+        self._end(action, reward, terminal, last=terminal)
+
+    def truncate(self, frame: Array) -> None:
+        """Ends an episode that was only cut short, with the frame that its last action led to."""
+        self.begin(frame)
+        self._end(0, 0.0, terminal=False, last=True)
+
+    def _end(self, action: int, reward: float, terminal: bool, *, last: bool) -> None:
+        at = (self.count - 1) % self.capacity
+        columns = self.actions, self.rewards, self.last, self.terminal
+        for column, value in zip(columns, (action, reward, last, terminal), strict=True):
+            column[at].fill_(value)  # assigning would wait for a GPU
+        self._drawable[at], self._age = terminal or not last, 0 if last else self._age + 1
 
     def sample(self, size: int) -> Windows:
         """Independent draws, with replacement."""

@@ -45,7 +45,7 @@ class TaskReplay:
     def add(self, states: Array, actions: Array, rewards: Array, next_states: Array, terminated: Array) -> None:
         """One transition from each task."""
         row = np.column_stack([states, actions, rewards, next_states, terminated])
-        self.rows[self.count % len(self.rows)] = torch.from_numpy(row)
+        self.rows[self.count % len(self.rows)].copy_(torch.from_numpy(row), non_blocking=True)
         self.count += 1
         self.filled.fill_(min(self.count, len(self.rows)))
         if self.reward_moments is not None:
@@ -53,7 +53,7 @@ class TaskReplay:
             mean += (1 - _REWARD_DECAY) * (rewards - mean)
             variance += (1 - _REWARD_DECAY) * ((rewards - mean) ** 2 - variance)
             # The floor keeps a task whose reward has long been constant from swamping the others.
-            self.reward_scales.copy_(torch.from_numpy(np.sqrt(variance).clip(1e-2))[:, None])
+            self.reward_scales.copy_(torch.from_numpy(np.sqrt(variance).clip(1e-2))[:, None], non_blocking=True)
 
     def sample(self, per_task: int) -> Transitions:
         if not self.count:

@@ -8,29 +8,36 @@ from torch.optim import Optimizer
 
 from pyrep.errors import InputError
 from pyrep.nn import EMA
+from pyrep.pixels import Array
+from pyrep.run.branching import Branching
 from pyrep.run.recording import Recording
 
 Update = Callable[[], dict[str, Tensor]]
 
 # They build what is built on first use: Adam's moments, cuBLAS's workspaces and cuDNN's plans.
 FIRST_CALLS = 3
+STREAMS = 8
 
 
-def replayed(update: Update, optimisers: Sequence[Optimizer], graph: str, owner: nn.Module | None = None) -> Update:
+def replayed(
+    update: Update,
+    device: torch.device,
+    graph: str,
+    optimisers: Sequence[Optimizer] = (),
+    owner: nn.Module | None = None,
+) -> Update:
     """`update` must have fixed shapes, read nothing back, and take all that varies from tensors changed in place.
 
     `graph` is the setting of that name. `update` moves each EMA in `owner` once. What a call returns holds until the
     next one.
     """
-    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
-    device = groups[0]["params"][0].device
 
     def detached() -> dict[str, Tensor]:
         return {name: value.detach() for name, value in update().items()}
 
     replay: Update = detached
     if device.type == "cuda" and graph == "on":
-        replay = _CudaGraph(detached, groups, device)
+        replay = _CudaGraph(detached, optimisers, device)
     elif device.type == "cpu" and graph != "off":
         replay = _CpuGraph(detached)
     averages = [] if owner is None else [module for module in owner.modules() if isinstance(module, EMA)]
@@ -43,6 +50,20 @@ def replayed(update: Update, optimisers: Sequence[Optimizer], graph: str, owner:
         return outputs
 
     return counted
+
+
+def replayed_policy(
+    policy: Callable[[Tensor], Tensor], example: Array, device: torch.device, graph: str
+) -> Callable[[Array], Array]:
+    """The same for choosing actions, from arrays like `example`."""
+    inputs = torch.tensor(example, device=device)
+    replay = replayed(torch.no_grad()(lambda: {"actions": policy(inputs)}), device, graph)
+
+    def act(observations: Array) -> Array:
+        inputs.copy_(torch.from_numpy(observations), non_blocking=True)
+        return replay()["actions"].cpu().numpy()
+
+    return act
 
 
 class _CpuGraph:
@@ -65,23 +86,37 @@ class _CpuGraph:
 
 
 class _CudaGraph:
-    def __init__(self, update: Update, groups: Sequence[dict[str, object]], device: torch.device) -> None:
-        self._update, self._groups, self._calls = update, groups, 0
-        self._stream, self._graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    """The first calls branch too, so that they take the same routes and prepare every stream."""
+
+    def __init__(self, update: Update, optimisers: Sequence[Optimizer], device: torch.device) -> None:
+        self._update, self._optimisers, self._calls, self._n = update, optimisers, 0, STREAMS
+        self._streams, self._graph = [torch.cuda.Stream(device) for _ in range(max(1, STREAMS))], torch.cuda.CUDAGraph()
 
     def __call__(self) -> dict[str, Tensor]:
         self._calls += 1
-        with torch.cuda.device(self._stream.device):
-            if self._calls <= FIRST_CALLS:
-                self._stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(self._stream):
-                    self._outputs = self._update()
-                torch.cuda.current_stream().wait_stream(self._stream)
-                return self._outputs
-            if self._calls == FIRST_CALLS + 1:
-                for group in self._groups:
-                    group["capturable"] = True
-                with torch.cuda.graph(self._graph, stream=self._stream):
-                    self._outputs = self._update()
-            self._graph.replay()
+        first, caller = self._streams[0], torch.cuda.current_stream(self._streams[0].device)
+        if self._calls <= FIRST_CALLS:
+            first.wait_stream(caller)
+            with torch.cuda.stream(first):
+                self._outputs = self._branched()
+            caller.wait_stream(first)
             return self._outputs
+        if self._calls == FIRST_CALLS + 1:
+            self._set_capturable(True)
+            with torch.cuda.device(first.device), torch.cuda.graph(self._graph, stream=first):
+                self._outputs = self._branched()
+            self._set_capturable(False)
+        self._graph.replay()
+        return self._outputs
+
+    def _branched(self) -> dict[str, Tensor]:
+        if not self._n:
+            return self._update()
+        with Branching(self._streams):
+            return self._update()
+
+    def _set_capturable(self, capturable: bool) -> None:
+        """Fused Adam is the same either way, but it refuses a capture without this, and warns outside one."""
+        for optimiser in self._optimisers:
+            for group in optimiser.param_groups:
+                group["capturable"] = capturable

@@ -4,6 +4,7 @@ import math
 import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +14,11 @@ from tqdm import tqdm
 
 from pyrep.errors import DivergedError
 from pyrep.run.log import Log
-from pyrep.run.stopwatch import timed
+from pyrep.run.stopwatch import Timed
 
 _ROWS_PER_RUN = 200
 _SECONDS_PER_PLAIN_LINE = 10
+_UPDATES_AHEAD = 4
 
 
 class Monitor:
@@ -36,7 +38,7 @@ class Monitor:
         self.update_medians: list[float] = []
         """One for each row of the log, so that a checkpoint does not grow with the run."""
         self._earlier_seconds, self._shown, self._device = 0.0, "", device
-        self._unread: tuple[list[str], Tensor, Callable[[], float]] | None = None
+        self._unread: deque[tuple[int, Timed]] = deque()
 
     @property
     def wall_s(self) -> float:
@@ -59,33 +61,30 @@ class Monitor:
         self._bar.close()
 
     def advance(self) -> None:
-        self._read_update()
         self.step += 1
         self._bar.update()
 
     def pause_point(self) -> None:
         """Call wherever the state is whole. The run may be saved here, and may stop."""
-        self._read_update()
         self._show()
         self._may_pause()
 
     def update(self, update: Callable[[], Mapping[str, Tensor]]) -> Mapping[str, Tensor]:
-        """Starts one update, which returns its losses. They are read later, so that a GPU works meanwhile."""
-        self._read_update()
-        terms, seconds = timed(update, self._device)
-        self._unread = list(terms), torch.stack([term.detach().float() for term in terms.values()]), seconds
-        return terms
+        """Starts one update, which returns its losses. A GPU's are read later, so that it always has work."""
+        self._unread.append((self.step + 1, latest := Timed(update, self._device)))
+        self.read_updates(leave=_UPDATES_AHEAD)
+        return latest.terms
 
-    def _read_update(self) -> None:
-        if self._unread is None:
-            return
-        (names, terms, seconds), self._unread = self._unread, None
-        values = dict(zip(names, terms.tolist(), strict=True))
-        self.update_seconds.append(seconds())
-        for name, value in values.items():
-            if not math.isfinite(value):
-                raise DivergedError(f"{name} became {value} at step {self.step + 1}. A lower learning rate may help.")
-        self.record(values)
+    def read_updates(self, leave: int = 0) -> None:
+        """Logs those that are done, and waits until at most `leave` are not."""
+        while self._unread and (len(self._unread) > leave or self._unread[0][1].done):
+            step, update = self._unread.popleft()
+            values, seconds = update.read()
+            self.update_seconds.append(seconds)
+            for name, value in values.items():
+                if not math.isfinite(value):
+                    raise DivergedError(f"{name} became {value} at step {step}. A lower learning rate may help.")
+            self.record(values)
 
     def record(self, values: Mapping[str, float]) -> None:
         """Each is averaged into the log's next row."""
@@ -96,6 +95,8 @@ class Monitor:
         """If there are scores, or if one is due."""
         self.reviewed = self.step
         due = self.step % math.ceil(self.total / _ROWS_PER_RUN) == 0 or self.step == self.total
+        if scores or due:
+            self.read_updates()
         if not (scores or (due and self.window)):
             return
         row = {name: statistics.fmean(values) for name, values in self.window.items()} | dict(scores)

@@ -124,6 +124,7 @@ class _Loop:
         began, stopping = time.perf_counter(), self._signals.caught
         if began < self._next_save and not stopping:
             return
+        self.monitor.read_updates()
         for name, tensor in self.model.state_dict().items():
             if not tensor.isfinite().all():
                 raise DivergedError(

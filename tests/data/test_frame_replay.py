@@ -75,3 +75,17 @@ def test_draws_follow_priorities_and_never_land_on_an_unfilled_entry():
     replay.prioritise(torch.tensor([0, 1, 1, 2]), torch.tensor([4, 0.5, 3, 0]))
     shares = replay.sample(100_000).entries.bincount() / 100_000
     assert shares.tolist() == pytest.approx([4 / 8, 3 / 8, 0, 1 / 8], abs=0.006)
+
+
+@pytest.mark.parametrize("n_step", [1, N_STEP, LOOKAHEAD, 8])
+def test_no_window_depends_on_what_ends_the_newest_entry(n_step):
+    """So MPR may update while the game takes that step."""
+    options = {"stack": STACK, "n_step": n_step, "lookahead": LOOKAHEAD, "discount": DISCOUNT}
+    replay = FrameReplay(30, (1, 1, 1), **options, device=torch.device("cpu"))
+    for number in range(100):
+        replay.begin(frame(number))
+        entries = replay.priorities.nonzero()[:, 0]
+        before = replay.windows(entries)
+        replay.end(1 + number, 1.0 + number, number % 7 == 0)
+        torch.testing.assert_close(replay.windows(entries), before, rtol=0, atol=0)
+    assert len(entries) == 30 - replay.reach - (STACK - 1)

@@ -11,18 +11,7 @@ from pyrep.agents.cswm.update import Learner as CswmLearner
 from pyrep.agents.mpr.update import Learner as MprLearner
 from pyrep.errors import InputError
 from pyrep.run.graphs import replayed
-from tests.learners import add_frames, add_transitions, care_learner, cswm_learner, mpr_learner
-
-CASES = {
-    "cswm": (cswm_learner, {}),
-    "cswm-cubes-mixed": (cswm_learner, {"env": "cubes", "negatives": "mixed"}),
-    "cswm-vae": (cswm_learner, {"preset": "vae"}),
-    "mpr": (mpr_learner, {}),
-    "mpr-no-aug-bf16": (mpr_learner, {"preset": "no-aug", "precision": "bf16"}),
-    "care": (care_learner, {"scale_rewards": True}),
-    "care-pcgrad": (care_learner, {"preset": "pcgrad"}),
-    "care-modular": (care_learner, {"preset": "soft-modularization"}),
-}
+from tests.learners import CASES, add_frames, add_transitions
 
 
 def train(learner):
@@ -45,7 +34,7 @@ def test_a_recording_trains_as_the_update_does(case, monkeypatch):
     forward = Extractor.forward  # with float images, it takes the route that it takes on a GPU
     monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
     eager = train(make(graph="off", **settings))
-    monkeypatch.setattr("pyrep.agents.cswm.update.replayed", lambda *arguments: replayed(*arguments[:2], "on"))
+    monkeypatch.setattr("pyrep.agents.cswm.update.replayed", lambda update, device, *_: replayed(update, device, "on"))
     torch.testing.assert_close(train(make(**settings)), eager)
 
 
@@ -70,7 +59,7 @@ def test_a_cuda_graph_trains_as_the_update_does(case):
 )
 def test_an_update_that_cannot_be_replayed_is_refused(loss):
     weight, calls = torch.ones(1, requires_grad=True), itertools.count()
-    update = replayed(lambda: {"loss": loss(weight, next(calls))}, [torch.optim.SGD([weight])], "auto")
+    update = replayed(lambda: {"loss": loss(weight, next(calls))}, weight.device, "auto")
     with pytest.raises(InputError, match="--graph off"):
         for _ in range(3):
             update()

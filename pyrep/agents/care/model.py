@@ -153,10 +153,12 @@ class Agent(nn.Module):
             raise ValueError(f"states must have shape {wanted}, not {list(states.shape)}")
         first = 0 if task is None else self.names.index(choose("task", task, self.names))
         rows = states[:, None] if task is None else states.reshape(1, -1, self.spaces.states)
-        tasks = self.slice_of(first, len(rows))
-        features = self.features(rows, self.context()[tasks])
-        actions = self.sample(features, tasks)[0] if explore else self.policy(features, tasks)[0].tanh()
+        actions = self.actions(rows, self.slice_of(first, len(rows)), explore=explore)
         return actions.view(*states.shape[:-1], self.spaces.actions).cpu().numpy()
+
+    def actions(self, states: Tensor, tasks: slice, *, explore: bool) -> Tensor:
+        features = self.features(states, self.context()[tasks])
+        return self.sample(features, tasks)[0] if explore else self.policy(features, tasks)[0].tanh()
 
     def slice_of(self, first: int, count: int) -> slice:
         return EVERY if count == len(self.names) else slice(first, first + count)

@@ -21,6 +21,7 @@ from pyrep.data.task_replay import TaskReplay
 from pyrep.nn import AttentionMixture
 from pyrep.run.device import build_if_fits
 from pyrep.run.folder import Outcome, RunFolder
+from pyrep.run.graphs import replayed_policy
 from pyrep.run.monitor import Monitor
 from pyrep.run.training import Training
 
@@ -56,6 +57,8 @@ class CareTraining(Training):
             shape = capacity, trained, pool.state_size, pool.action_size
             self.learner = Learner(self.model, TaskReplay(*shape, scale_rewards=config.scale_rewards, device=device))
             self.episodes = Episodes(pool, trained, config.episode_steps, config.seed, config.action_repeat)
+            policy = partial(self.model.actions, tasks=self.learner.tasks, explore=True)
+            self._act = replayed_policy(policy, self.episodes.states[:, None], device, config.graph)
             self.evaluation = Evaluation(self.model, tasks, pool, config.eval_episodes)
             on_failure.pop_all()
         self.history: list[dict[str, float]] = []
@@ -74,7 +77,7 @@ class CareTraining(Training):
             monitor.pause_point()
         states = episodes.states.copy()
         if learning:
-            actions = self.model.act(states, explore=True)
+            actions = self._act(states[:, None])[:, 0]
         else:
             actions = episodes.random.uniform(-1, 1, (len(states), self.pool.action_size)).astype(np.float32)
         episodes.begin(actions)

@@ -35,7 +35,8 @@ class Learner:
             for parameters in (self.critic_parameters, [*self.actor_parameters, agent.log_temperatures])
         )
         self._task_gradients: Tensor | None = None
-        self.update = replayed(self._update, [self.critic_optimiser, self.actor_optimiser], config.graph, self.targets)
+        optimisers = self.critic_optimiser, self.actor_optimiser
+        self.update = replayed(self._update, replay.rows.device, config.graph, optimisers, self.targets)
 
     def _update(self) -> dict[str, Tensor]:
         batch = self.replay.sample(self.config.batch_per_task)

@@ -82,7 +82,8 @@ class Learner:
         # On the CPU the time goes to arithmetic, and a recording could not share the extractor's recycled memory.
         graph = "off" if sampler.device.type == "cpu" else self.config.graph
         self._phases = [
-            replayed(partial(self._descend, loss), [self.optimiser], graph) for loss in PHASES[self.config.objective]
+            replayed(partial(self._descend, loss), sampler.device, graph, [self.optimiser])
+            for loss in PHASES[self.config.objective]
         ]
 
     def _phase_and_progress(self) -> tuple[int, int]:

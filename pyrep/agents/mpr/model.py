@@ -170,8 +170,11 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, stacks: Any, *, explore: bool = False) -> list[int]:
         """Greedy actions for uint8 stacks [N, H, W, stack * C], oldest frame first. `explore` adds the head's noise."""
-        inputs = torch.as_tensor(stacks, device=self.support.device).permute(0, 3, 1, 2).float().div_(255)
+        return self.greedy(torch.as_tensor(stacks, device=self.support.device), explore=explore).tolist()
+
+    def greedy(self, stacks: Tensor, *, explore: bool) -> Tensor:
+        """`act`, with nothing copied to or from the device."""
         training, self.encoder.training = self.encoder.training, False  # no dropout
-        states = self.encoder(inputs)
+        states = self.encoder(stacks.permute(0, 3, 1, 2).float() / 255)
         self.encoder.training = training
-        return self.values(self.head(states, int(explore))).argmax(1).tolist()
+        return self.values(self.head(states, int(explore))).argmax(1)

@@ -1,4 +1,4 @@
-"""One step of training: act, store, and update."""
+"""One step of training: act, update, and store what followed."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,6 +13,7 @@ from pyrep.agents.mpr.update import Learner, new_replay
 from pyrep.envs.games import GymGame, atari_name
 from pyrep.run.device import build_if_fits
 from pyrep.run.folder import Outcome, RunFolder
+from pyrep.run.graphs import replayed_policy
 from pyrep.run.monitor import Monitor
 from pyrep.run.training import Training
 
@@ -38,16 +39,19 @@ class MprTraining(Training):
         spaces = Spaces(self.frame.shape[2], self.game.actions)
         self.model, self.facts = build_if_fits(partial(Agent, config, spaces), sizes, device), asdict(spaces)
         self.learner = Learner(self.model, new_replay(config, self.frame.shape, capacity, device))
+        self._act = replayed_policy(partial(self.model.greedy, explore=True), self.stack[None], device, config.graph)
 
     def step(self, monitor: Monitor) -> None:
         config, replay, learning = self.config, self.learner.replay, monitor.step >= self.config.warmup
-        if learning:
-            action = self.model.act(self.stack[None], explore=True)[0]
-        else:
-            action = int(self.random.integers(self.game.actions))
+        replay.begin(self.frame)
+        action = int(self._act(self.stack[None])[0] if learning else self.random.integers(self.game.actions))
+        if learning and replay.ready:  # no window reaches this step's outcome yet, so a GPU updates as the game moves
+            self.learner.progress.fill_((monitor.step - config.warmup) / (config.steps - config.warmup))
+            for _ in range(config.updates_per_step):
+                monitor.update(self.learner.update)
         outcome = self.game.step(action)
         reward = float(np.sign(outcome.reward)) if config.clip_rewards else outcome.reward
-        replay.add(self.frame, action, reward, outcome.terminal)
+        replay.end(action, reward, outcome.terminal)
         self.frame, self.score = outcome.frame, self.score + outcome.reward
         if outcome.over:
             if not outcome.terminal:
@@ -55,10 +59,6 @@ class MprTraining(Training):
             monitor.record({"training_score": self.score})
             self.frame, self.score = self.game.reset(), 0.0
         self.stack = pushed(None if outcome.terminal or outcome.over else self.stack, self.frame, config.stack)
-        if learning and replay.ready:
-            self.learner.progress.fill_((monitor.step - config.warmup) / (config.steps - config.warmup))
-            for _ in range(config.updates_per_step):
-                monitor.update(self.learner.update)
 
     def finish(self, folder: RunFolder) -> Outcome:
         del self.learner  # and with it the replay buffer

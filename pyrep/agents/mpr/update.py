@@ -60,7 +60,7 @@ class Learner:
         )
         self.progress = torch.zeros((), device=replay.frames.device)
         """From 0 at the first update to 1 at the last."""
-        self.update = replayed(self._update, [self.optimiser], self.config.graph, agent)
+        self.update = replayed(self._update, replay.frames.device, self.config.graph, [self.optimiser], agent)
 
     def losses(self, batch: Windows) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The total loss, each sample's KL divergence from its target, and what to log."""
