@@ -31,7 +31,7 @@ bool all_finite(const Rows<Acc>& rows, int64_t count, int64_t columns) {
 }
 
 // Costs are in values of the left factor, at the dense product's rate. The groups' is an estimate, and the rows' was
-// timed with AVX2. Other sets have shallower blocks or fewer loads, which would slow rows, so those get a wide margin.
+// timed with AVX2 and AVX-512. All sets but AVX2 have shallower blocks or fewer loads, which slow rows.
 __attribute__((noinline)) static void multiply_by_cheapest(const Product<float>& p) {
   const Nonzeros nonzeros(p);
   const GroupProduct groups(p, nonzeros);

@@ -125,7 +125,7 @@ class Head(nn.Module):
         self.atoms, outputs = config.atoms, (config.atoms, config.atoms * actions)
         self.projection = Linear(inputs, 2 * config.hidden)
         self.hidden_noise = nn.ModuleList(Noise(inputs, config.hidden, config.noise) for _ in outputs)
-        self.outputs = nn.ModuleList(nn.Linear(config.hidden, size) for size in outputs)
+        self.outputs = nn.ModuleList(Linear(config.hidden, size) for size in outputs)
         self.output_noise = nn.ModuleList(Noise(config.hidden, size, config.noise) for size in outputs)
 
     def forward(self, states: Tensor, draws: int, projected: Tensor | None = None) -> Tensor:
