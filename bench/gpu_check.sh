@@ -3,7 +3,7 @@
 #
 # Usage: bench/gpu_check.sh FOLDER
 # Needs torch, nvcc, compute-sanitizer, CMake, ninja, scikit-build-core, pybind11, pytest, hypothesis, torch-geometric,
-# and pyrep's own dependencies, but no emulator. Installs nothing outside a temporary folder.
+# and pyrep's own dependencies, but no emulator. Python 3.12 is enough. Installs nothing outside a temporary folder.
 # Every step runs, even after a failure.
 set -uo pipefail
 mkdir -p "${1:?usage: bench/gpu_check.sh FOLDER}"
@@ -28,7 +28,7 @@ step() {
 # Without this, tests that need a GPU would skip, and seem to pass.
 arch=$("$python" -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())') || exit
 PYREP_CUDA=ON PYREP_CUDA_ARCHS=$arch step build 90 build \
-  "$python" -m pip install --no-index --no-deps --no-build-isolation --target "$site" . || exit
+  "$python" -m pip install --no-index --no-deps --ignore-requires-python --no-build-isolation --target "$site" . || exit
 step build 30 doctor "$python" -m pyrep.doctor
 
 # These share the GPU, so they run side by side, and finish before anything is timed.

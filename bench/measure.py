@@ -4,14 +4,12 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 
 from pyrep.ops import _workspace
 
-Key = TypeVar("Key")
 ROUNDS = 7
 
 
@@ -25,7 +23,7 @@ def _time(function: Callable[[], object], calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def seconds_per_call(functions: dict[Key, Callable[[], object]], device: str, seconds: float) -> dict[Key, float]:
+def seconds_per_call[Key](functions: dict[Key, Callable[[], object]], device: str, seconds: float) -> dict[Key, float]:
     """Medians over rounds in which the functions take turns, so that drift in the machine touches all alike."""
     once = {}
     for key, function in functions.items():

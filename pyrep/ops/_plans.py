@@ -1,19 +1,17 @@
 """Checks a call's arguments only the first time that it sees their like, since that takes longer than a small op."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.compiler import is_compiling
 
 from pyrep.ops._backend import native
 
-Plan = TypeVar("Plan")
-
 _MOST_PLANS = 4096
 _plans: dict[tuple[Any, bytes], Any] = {}
 
 
-def planned(plan: Callable[..., Plan], *arguments: Any) -> Plan:
+def planned[Plan](plan: Callable[..., Plan], *arguments: Any) -> Plan:
     """`plan(*arguments)`. Of a tensor it may read only the shape, dtype and device, and it must keep none."""
     signature = None if is_compiling() else native.signature(arguments)
     if signature is None:

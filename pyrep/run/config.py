@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pyrep.errors import InputError
 
@@ -88,10 +88,7 @@ def choose(what: str, value: Any, choices: Iterable[str], typed: str | None = No
     raise InputError(f"unknown {what} {typed or value!r}. {hint}")
 
 
-Config = TypeVar("Config", bound=RunConfig)
-
-
-def build_config(
+def build_config[Config: RunConfig](
     kind: type[Config], base: Mapping[str, Any], presets: Mapping[str, Mapping[str, Any]], settings: Mapping[str, Any]
 ) -> Config:
     """Defaults, then `base`, then each preset that `settings` names, then `settings`."""

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import torch
 
 from pyrep.errors import InputError
 from pyrep.memory import check_fits
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def resolve_device(name: str) -> torch.device:
@@ -23,7 +20,7 @@ def resolve_device(name: str) -> torch.device:
     return device
 
 
-def build_if_fits(
+def build_if_fits[Model: torch.nn.Module](
     build: Callable[[], Model], sizes: Mapping[str, float], device: torch.device, copies: int = 4
 ) -> Model:
     """`sizes` has the bytes of all that the run holds besides its model.

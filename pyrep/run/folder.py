@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pyrep.errors import InputError
 from pyrep.run.config import RunConfig
@@ -21,8 +21,6 @@ if TYPE_CHECKING:  # reports and sweeps read folders without waiting for torch
     from pyrep.run.checkpoints import Checkpoints
 
 FORMAT = 1
-
-Model = TypeVar("Model", bound="nn.Module")
 
 
 class Outcome(NamedTuple):
@@ -95,7 +93,9 @@ class RunFolder:
             if self.facts.get(key) != value:
                 raise InputError(f"cannot resume {self.path}: its inputs have changed, and differ in {key!r}")
 
-    def load_model(self, build: Callable[[dict[str, Any], dict[str, Any]], Model], device: str) -> Model:
+    def load_model[Model: "nn.Module"](
+        self, build: Callable[[dict[str, Any], dict[str, Any]], Model], device: str
+    ) -> Model:
         """`build(settings, facts)` with the run's latest weights, in eval mode and without gradients."""
         import torch
 

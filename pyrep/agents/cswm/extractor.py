@@ -44,7 +44,7 @@ class Extractor(nn.Module):
         self.size, self.slope = size, 0.01 if size == "medium" else 0.0
         for name, parameter in self.convs.named_parameters():
             nn.init.xavier_uniform_(parameter) if name.endswith("weight") else nn.init.zeros_(parameter)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
     def forward(self, images: Tensor) -> Tensor:
         """[B, C, H, W], as uint8 or as floats in 0..1."""
@@ -102,4 +102,4 @@ def deconvolutions(size: str, maps: int, width: int, image_shape: tuple[int, int
         layers.append(kind(widths[i], widths[i + 1], conv.kernel, conv.stride, conv.padding, leftover))
         if i < len(convs) - 1:
             layers.extend([nn.ReLU()] if size == "small" else [nn.BatchNorm2d(width), nn.ReLU()])
-    return layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]

@@ -162,7 +162,7 @@ class Agent(nn.Module):
                 Linear(2 * config.hidden, 2 * config.hidden),
                 decay=config.decay if config.momentum else None,
             )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
     def values(self, log_probabilities: Tensor) -> Tensor:
         return (log_probabilities.exp() * self.support).sum(2)
