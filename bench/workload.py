@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -89,7 +90,11 @@ def update_contenders(
 
         return step
 
-    updates = {"pyrep": ours("auto")} | ({} if device == "cpu" else {"pyrep graph": ours("on")})
+    updates = {"pyrep": ours("auto")}
+    if device != "cpu":
+        updates["pyrep graph"] = ours("on")
+        with patch("pyrep.run.graphs.STREAMS", 1):
+            updates["pyrep graph, one stream"] = ours("on")
     for update in updates.values():
         for _ in range(FIRST_CALLS + 1):  # which record it
             update()

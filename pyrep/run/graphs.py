@@ -17,6 +17,7 @@ Update = Callable[[], dict[str, Tensor]]
 # They build what is built on first use: Adam's moments, cuBLAS's workspaces and cuDNN's plans.
 FIRST_CALLS = 3
 STREAMS = 8
+"""How many ops a CUDA graph may run side by side."""
 
 
 def replayed(
@@ -89,8 +90,8 @@ class _CudaGraph:
     """The first calls branch too, so that they take the same routes and prepare every stream."""
 
     def __init__(self, update: Update, optimisers: Sequence[Optimizer], device: torch.device) -> None:
-        self._update, self._optimisers, self._calls, self._n = update, optimisers, 0, STREAMS
-        self._streams, self._graph = [torch.cuda.Stream(device) for _ in range(max(1, STREAMS))], torch.cuda.CUDAGraph()
+        self._update, self._optimisers, self._calls = update, optimisers, 0
+        self._streams, self._graph = [torch.cuda.Stream(device) for _ in range(STREAMS)], torch.cuda.CUDAGraph()
 
     def __call__(self) -> dict[str, Tensor]:
         self._calls += 1
@@ -110,8 +111,6 @@ class _CudaGraph:
         return self._outputs
 
     def _branched(self) -> dict[str, Tensor]:
-        if not self._n:
-            return self._update()
         with Branching(self._streams):
             return self._update()
 

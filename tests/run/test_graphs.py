@@ -1,6 +1,7 @@
 """An update that is recorded once and replayed must train as the eager one does."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from pyrep.agents.cswm.extractor import Extractor
 from pyrep.agents.cswm.update import Learner as CswmLearner
 from pyrep.agents.mpr.update import Learner as MprLearner
 from pyrep.errors import InputError
-from pyrep.run.graphs import replayed
-from tests.learners import CASES, add_frames, add_transitions
+from pyrep.run.graphs import replayed, replayed_policy
+from tests.learners import CASES, add_frames, add_transitions, care_learner, mpr_learner
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def train(learner):
@@ -38,13 +41,33 @@ def test_a_recording_trains_as_the_update_does(case, monkeypatch):
     torch.testing.assert_close(train(make(**settings)), eager)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("case", CASES)
 def test_a_cuda_graph_trains_as_the_update_does(case):
     make, settings = CASES[case]
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         eager, graph = (train(make("cuda", graph=graph, **settings)) for graph in ("off", "on"))
     torch.testing.assert_close(graph, eager, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu, id="cuda_graph")])
+@pytest.mark.parametrize("method", ["mpr", "care"])
+def test_a_replayed_policy_follows_its_inputs_weights_and_noise(method, device):
+    def actions(graph):
+        random = np.random.default_rng(0)
+        if method == "mpr":
+            learner = mpr_learner(device, graph="off", noise=5.0)
+            policy, inputs = learner.agent.greedy, random.integers(256, size=(8, 6, 44, 44, 4), dtype=np.uint8)
+        else:
+            learner = care_learner(device, graph="off")
+            policy = partial(learner.agent.actions, tasks=learner.tasks)
+            inputs = random.normal(size=(8, 3, 1, 5)).astype(np.float32)
+        act = replayed_policy(partial(policy, explore=True), inputs[0], torch.device(device), graph)
+        return np.stack([act(each) for each in inputs if learner.update()])
+
+    eager = actions("off")
+    assert len(np.unique(eager[4:], axis=0)) > 1
+    np.testing.assert_allclose(actions("on"), eager, atol=1e-5)
 
 
 @pytest.mark.parametrize(
