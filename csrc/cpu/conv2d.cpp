@@ -12,6 +12,13 @@ namespace {
 
 constexpr int64_t kTile = 96, kChunkBytes = 512 * 1024;
 
+// Turning planes channels last pays if each value is in many products, or if a patch would span many cache lines.
+bool reads_in_place(const Conv2d& op) {
+  const int64_t products = op.down.outputs * op.across.outputs * op.layer.inputs * op.layer.width;
+  const bool scattered = op.layer.inputs >= 1024 && op.down.size * op.across.size >= 16;
+  return op.planar && products < 256 * channels_last(op).image && !scattered;
+}
+
 // Many planes of a round size would crowd into a few sets of the first cache, so those are copied further apart.
 template <class Acc>
 ImageSteps planes(const Conv2d& op) {
@@ -34,7 +41,7 @@ class Part {
         parts_(parts),
         pixels_(op.down.outputs * op.across.outputs),
         image_size_(channels_last(op).image),
-        layout_(op.planar ? planes<Acc>(op) : channels_last(op)),
+        layout_(reads_in_place(op) ? planes<Acc>(op) : channels_last(op)),
         chunk_(round_up(ceil_div(kChunkBytes, (image_size_ + pixels_ * layer_.width) * sizeof(Acc)), kPerWord)),
         linear_(layer_, op.weight_dtype, 0, layer_.inputs, {.input_grad = !!op.x_grad, .transposed = !op.backward},
                 shared, own),
@@ -124,6 +131,13 @@ class Part {
   }
 
   const Acc* widened_images(int64_t first, int64_t images) const {
+    if (op_.planar && !reads_in_place(op_)) {
+      for (int64_t image = 0; image < images; ++image)
+        tensor(op_.x).with_pointer((first + image) * image_size_, [&](const auto* planes) {
+          read_planes(planes, op_.channels, image_size_ / op_.channels, images_[0] + image * image_size_);
+        });
+      return images_[0];
+    }
     if (layout_.image != image_size_) {
       for (int64_t plane = 0, size = image_size_ / op_.channels; plane < images * op_.channels; ++plane)
         tensor(op_.x).read(first * image_size_ + plane * size, size, images_[0] + plane * layout_.channel);
@@ -239,7 +253,7 @@ class Part {
 
 void conv2d(const Conv2d& op, const Launch& launch) {
   const double work = double(op.batch) * op.down.outputs * op.across.outputs * op.layer.inputs * op.layer.width;
-  if (op.dtype == DType::f32 && !op.planar) {
+  if (op.dtype == DType::f32 && !reads_in_place(op)) {
     const int count = part_count(launch, op.backward ? op.batch : launch.threads, work, kWorkPerThread);
     if (op.backward ? WinogradBackward<2>::run(op, count) || WinogradBackward<3>::run(op, count)
                     : Winograd<2>::run(op, count) || Winograd<3>::run(op, count))

@@ -29,6 +29,7 @@ class Winograd {
       : op_(op),
         tiles_(op),
         parts_(parts),
+        images_(op, own),
         width_(op.layer.width),
         linear_(op.layer, op.weight_dtype, 0, op.layer.inputs, {.transposed = true}, shared, own),
         bias_(own, 1, width_),
@@ -70,7 +71,8 @@ class Winograd {
                   end = part_start(tiles, parts_.index + 1, parts_.count);
     for (int64_t first = part_start(tiles, parts_.index, parts_.count); first < end; first += kTiles) {
       const int64_t count = smaller(kTiles, end - first);
-      for (int64_t tile = 0; tile < count; ++tile) tiles_.read(first + tile, points_[kSpacing + tile], spacing());
+      for (int64_t tile = 0; tile < count; ++tile)
+        tiles_.read(images_, first + tile, points_[kSpacing + tile], spacing());
       const int64_t next = input_reach(first + count - 1), written = first ? output_reach(first - 1) : 0;
       const int64_t share = (input_reach(smaller(first + 2 * kTiles, end) - 1) - next) / kPoints;
       const int64_t out_share = (output_reach(first + count - 1) - written) / kPoints;
@@ -120,6 +122,7 @@ class Winograd {
   const Conv2d& op_;
   const Tiles tiles_;
   const Parts parts_;
+  TurnedImages images_;
   const int64_t width_;
   Linear<float, false> linear_;
   Panels<float> weights_[kPoints];

@@ -32,6 +32,7 @@ class WinogradBackward {
         layer_(op.layer),
         tiles_(op),
         parts_(parts),
+        images_(op, own),
         weight_rows_(layer_, op.weight_dtype, 0, layer_.inputs, own),
         row_(own, 2, layer_.inputs),
         bias_grads_(own, 2, layer_.width),
@@ -82,7 +83,7 @@ class WinogradBackward {
       bias_grads_.from(1).clear(1);
       for (int64_t tile = 0; tile < count; ++tile) {
         read_gradient(first + tile, out_grads_[tile]);
-        if (layer_.grads.weight) tiles_.read(first + tile, inputs_[tile], kSpacing * inputs_.step);
+        if (layer_.grads.weight) tiles_.read(images_, first + tile, inputs_[tile], kSpacing * inputs_.step);
       }
       bias_grads_.add(0, bias_grads_[1]);
       for (int point = 0; point < kPoints; ++point) {
@@ -120,10 +121,9 @@ class WinogradBackward {
   }
 
   __attribute__((noinline)) void add_input_gradient(int64_t tile, const float* from) const {
-    float* const sums = static_cast<float*>(op_.x_grad);
-    const int64_t spacing = kSpacing * inputs_.step, size = op_.down.size * op_.across.size * op_.channels;
-    if (const auto corner = tiles_.corner_of(tile); corner.y == 0 && corner.x == 0)
-      __builtin_memset(sums + corner.image * size, 0, size * sizeof(float));
+    const int64_t spacing = kSpacing * inputs_.step, per_image = tiles_.rows * tiles_.columns;
+    float* const sums = images_.gradient(tile / per_image);
+    if (tile % per_image == 0) __builtin_memset(sums, 0, images_.size() * sizeof(float));
     V spoiled{};
     tiles_.for_each_input(tile, [&](int64_t k, auto lanes, auto is_present, auto offset) PYREP_ALWAYS {
       Transforms::to_inputs([&](int y, int x)
@@ -134,6 +134,7 @@ class WinogradBackward {
                               store(sums + offset(y, x), load(sums + offset(y, x), lanes) + value, lanes);
                             });
     });
+    if ((tile + 1) % per_image == 0) images_.close_gradient(tile / per_image);
     *finite_ &= sum_lanes<float>(spoiled) == 0;
   }
 
@@ -171,6 +172,7 @@ class WinogradBackward {
   const Layer& layer_;
   const Tiles tiles_;
   const Parts parts_;
+  TurnedImages images_;
   const WeightRows<float> weight_rows_;
   const Rows<float> row_;         // of the weight, and room to read past it
   const Rows<float> bias_grads_;  // the total, and that of the present tiles

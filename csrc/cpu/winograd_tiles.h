@@ -4,10 +4,43 @@
 #pragma once
 
 #include "cpu/conv_outputs.h"
-#include "cpu/rows.h"
+#include "cpu/planes.h"
 #include "cpu/winograd_transforms.h"
 
 namespace pyrep::PYREP_ISA {
+
+// Gives a convolution's input and its gradient channels last, one image at a time.
+class TurnedImages {
+ public:
+  TurnedImages(const Conv2d& op, Arena& own) : op_(op), pixels_(op.down.size * op.across.size) {
+    if (op.planar) input_ = own.take<float>(size() + kLanes<float>);
+    if (op.planar && op.x_grad) gradient_ = own.take<float>(size() + kLanes<float>);
+  }
+
+  int64_t size() const { return pixels_ * op_.channels; }
+
+  const float* input(int64_t image) {
+    const float* from = static_cast<const float*>(op_.x) + image * size();
+    if (!op_.planar) return from;
+    if (held_ != image) read_planes(from, op_.channels, pixels_, input_);
+    held_ = image;
+    return input_;
+  }
+
+  float* gradient(int64_t image) const { return op_.planar ? gradient_ : given_gradient(image); }
+
+  void close_gradient(int64_t image) const {
+    if (op_.planar) write_planes(gradient_, op_.channels, pixels_, given_gradient(image));
+  }
+
+ private:
+  float* given_gradient(int64_t image) const { return static_cast<float*>(op_.x_grad) + image * size(); }
+
+  const Conv2d& op_;
+  const int64_t pixels_;
+  int64_t held_ = -1;
+  float *input_ = nullptr, *gradient_ = nullptr;
+};
 
 template <int kTaps>
 struct WinogradTiles {
@@ -42,12 +75,12 @@ struct WinogradTiles {
     return {tile / columns / rows, tile / columns % rows * kOutputs, tile % columns * kOutputs};
   }
 
-  // Calls visit(place among a cell's values, lanes, is_present(y, x), offset(y, x) in the input) for each vector.
+  // Calls visit(place among a cell's values, lanes, is_present(y, x), offset(y, x) in the image) for each vector.
   PYREP_ALWAYS void for_each_input(int64_t tile, auto visit) const {
     const Corner corner = corner_of(tile);
     const int64_t top = corner.y * stride - op.down.padding, left = corner.x * stride - op.across.padding;
     const int64_t line = op.across.size * op.channels, across = run, down = stride * line;
-    const int64_t origin = (corner.image * op.down.size + top) * line + left * op.channels;
+    const int64_t origin = top * line + left * op.channels;
     const auto present = [&](int64_t start, int64_t size) {
       uint32_t bits = 0;
       for (int i = 0; i < kSide; ++i) bits |= (start + i * stride >= 0 && start + (i + 1) * stride <= size) << i;
@@ -76,8 +109,8 @@ struct WinogradTiles {
   }
 
   // Transforms a tile of the input into points that lie `spacing` apart.
-  __attribute__((noinline)) void read(int64_t tile, float* to, int64_t spacing) const {
-    const float* image = static_cast<const float*>(op.x);
+  __attribute__((noinline)) void read(TurnedImages& images, int64_t tile, float* to, int64_t spacing) const {
+    const float* image = images.input(corner_of(tile).image);
     for_each_input(tile, [&](int64_t k, auto lanes, auto is_present, auto offset) PYREP_ALWAYS {
       Transforms::from_inputs(
           [&](int y, int x) PYREP_ALWAYS { return is_present(y, x) ? load(image + offset(y, x), lanes) : V{}; },

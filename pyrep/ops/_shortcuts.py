@@ -26,12 +26,12 @@ def by_shortcut(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     call = None if is_compiling() else _backend.native.call_without_gradients(arguments, torch.is_grad_enabled())
     if call is None or torch._C._is_any_autocast_enabled() or not unobserved():
         return function(*arguments)
-    signature, tensors = call
-    key = function, _backend.cpu, signature
+    (signature, tensors), threads = call, torch.get_num_threads()
+    key = function, _backend.cpu, threads, signature
     if known := _shortcuts.get(key):
         shortcut, shape, strides = known
         out = tensors[0].new_empty_strided(shape, strides)
-        if shortcut.run(tensors, out, torch.get_num_threads(), workspace):
+        if shortcut.run(tensors, out, threads, workspace):
             return out
     elif key not in _shortcuts:
         out, shortcut = _backend.native.find_shortcut(function, arguments, tensors)

@@ -1,7 +1,7 @@
 """A convolution with its bias and ReLU, for the small images and layers of RL."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from pyrep.ops import _backend
 from pyrep.ops._checks import check_float, check_like
 from pyrep.ops._layer_op import LayerOp
+from pyrep.ops._mirrored_conv import mirrored_conv, mirrored_gradients
 from pyrep.ops._op import will_backward
 from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input, cast
@@ -17,16 +18,12 @@ from pyrep.ops._shortcuts import by_shortcut
 
 Pair = int | tuple[int, ...]
 
-# Larger weights leave the cache, and fewer output pixels do not repay packing them. oneDNN takes both.
-_MOST_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL = 2**18, 2048
-# Packing this many takes less time than oneDNN takes to start.
-_FEW_WEIGHTS = 2**15
+# Each thread sums a gradient of its own. Weights that leave the cache repay that only over several images.
+_CACHED_WEIGHTS, _MOST_WEIGHTS, _IMAGES_PER_THREAD = 2**18, 2**20, 4
 # So few output channels leave the matrix tile one vector wide.
 _FEW_OUTPUTS = 8
-# With fewer products for each input value, a copy to channels last would take much of the time.
-_FEW_PRODUCTS = 256
-# With fewer products in all, each extra torch op costs more than the best layout gains.
-_TINY_PRODUCTS = 2**17
+# With fewer products in all, each extra torch op costs more than the best route gains.
+_TINY_PRODUCTS = 2**19
 
 
 def conv2d(
@@ -40,13 +37,26 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, paddin
     x, like = autocast_input(x)
     if like is not x:
         weight, bias = cast(weight, like.dtype), cast(bias, like.dtype)
-    stride, padding, suits, is_light, is_product, is_narrow = planned(_plan, x, like, weight, bias, stride, padding)
-    if not (suits and _backend.has_layer_kernels(x)) or (is_narrow and not x.is_contiguous()):
+    plan = planned(_plan, x, like, weight, bias, stride, padding)
+    stride, padding, route = plan.stride, plan.padding, _route(plan, x, x.is_contiguous())
+    if route == "torch" or (plan.is_bare and will_backward((x, weight, bias))):
         out = reference(x, weight, bias, stride=stride, padding=padding)
-        return out.relu_() if relu else out
-    if is_product and x.is_contiguous():
-        return _mix_planes(x, weight, bias, relu)
-    planar, planar_weight = is_light and x.is_contiguous(), weight.is_contiguous()
+    elif route == "mirrored":
+        out = mirrored_conv(x, weight, padding)
+        out = out if bias is None else out + bias[:, None, None]
+    elif route == "product":
+        weights, planes = weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2)
+        out = weights.bmm(planes) if bias is None else bias[:, None].baddbmm(weights, planes)
+        return (out.relu_() if relu else out).unflatten(2, x.shape[2:])
+    else:
+        return _run_kernel(x, weight, bias, stride, padding, relu, route == "planes")
+    return out.relu_() if relu else out
+
+
+def _run_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, relu: bool, planar: bool
+) -> Tensor:
+    planar_weight = weight.is_contiguous()
     tensors = x if planar else x.permute(0, 2, 3, 1), weight if planar_weight else weight.permute(0, 2, 3, 1), bias
     keep = relu and (torch.compiler.is_exporting() or will_backward(tensors))
     return _op(tensors, stride, padding, relu, planar, planar_weight, keep).permute(0, 3, 1, 2)
@@ -57,7 +67,10 @@ def gradients(
 ) -> tuple[Any, Tensor]:
     """Those of x and the weight, with no ReLU, for a backward pass of one's own. All are best channels last."""
     plan = planned(_plan, x, x, weight, None, stride, padding)
-    if plan.is_narrow or not (plan.suits and _backend.has_layer_kernels(x)):
+    route = _route(plan, x, False)
+    if route == "mirrored":
+        return mirrored_gradients(grad, x, weight, plan.padding, wants_x)
+    if route == "torch":
         geometry = plan.stride, plan.padding, (1, 1), False, (0, 0), 1
         return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (wants_x, True, False))[:2]
     grad, x, weight = (tensor.permute(0, 2, 3, 1) for tensor in (grad, x, weight))
@@ -66,23 +79,25 @@ def gradients(
     return grads[0].permute(0, 3, 1, 2) if wants_x else None, grads[-1].permute(0, 3, 1, 2)
 
 
-def _mix_planes(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    weights, planes = weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2)
-    out = weights.bmm(planes) if bias is None else bias[:, None].baddbmm(weights, planes)
-    return (out.relu_() if relu else out).unflatten(2, x.shape[2:])
+_Route = Literal["pixels", "planes", "mirrored", "product", "torch"]
+"""The kernel, on an input that is channels last or contiguous; its transpose; a matrix per image; or `F.conv2d`."""
 
 
 class _Plan(NamedTuple):
-    stride: Pair
-    padding: Pair
-    suits: bool
-    """Whether the kernel does."""
-    is_light: bool = False
-    """Whether it should read a contiguous input as it is."""
-    is_product: bool = False
-    """Whether a contiguous input is best taken as one matrix for each image."""
-    is_narrow: bool = False
-    """Whether oneDNN is quicker for an input that is channels last already."""
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    routes: tuple[_Route, _Route]
+    """For an input that is not contiguous, and for one that is."""
+    is_bare: bool = False
+    """Whether torch skips oneDNN for it, and takes less time than an autograd function in Python."""
+    is_heavy: bool = False
+    """Whether the weights leave the cache."""
+
+
+def _route(plan: _Plan, x: Tensor, is_contiguous: bool) -> _Route:
+    if not _backend.has_layer_kernels(x) or (plan.is_heavy and len(x) < _IMAGES_PER_THREAD * torch.get_num_threads()):
+        return "torch"
+    return plan.routes[is_contiguous]
 
 
 def _plan(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> _Plan:
@@ -96,18 +111,33 @@ def _plan(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stride: 
     if any(not 0 < weight.shape[i + 2] <= x.shape[i + 2] + 2 * padding[i] for i in (0, 1)):
         raise ValueError(f"weight has a kernel of {list(weight.shape[2:])}, which does not fit {list(x.shape[2:])}")
     weights = weight.numel()
-    if torch.compiler.is_compiling():  # one program may serve every size of image
-        return _Plan(stride, padding, 0 < weights <= _MOST_WEIGHTS)
+    if torch.compiler.is_compiling():  # one program may serve every size of batch and image
+        return _Plan(stride, padding, ("pixels", "pixels") if 0 < weights <= _CACHED_WEIGHTS else ("torch", "torch"))
+    if not 0 < weights <= (_CACHED_WEIGHTS if weight.shape[2:] == (1, 1) else _MOST_WEIGHTS):
+        return _Plan(stride, padding, ("torch", "torch"))
     pixels = x.shape[0] * math.prod(_output_sides(x.shape[2:], weight.shape[2:], stride, padding))
-    suits = 0 < weights <= min(_MOST_WEIGHTS, max(_FEW_WEIGHTS, _MOST_WEIGHTS_PER_PIXEL * pixels))
-    if weights * pixels < _TINY_PRODUCTS:
-        return _Plan(stride, padding, suits, is_light=True)
-    is_light = x.shape[1] > 1 and x.dtype != torch.bfloat16 and weights * pixels < _FEW_PRODUCTS * x.numel()
-    is_pointwise = (*weight.shape[2:], *stride, *padding) == (1, 1, 1, 1, 0, 0)
-    # Each image then has its own gradient of the weight, which should be no larger than the image.
-    is_product = is_pointwise and x.dtype == torch.float32 and weight.shape[0] < x.shape[2] * x.shape[3]
-    is_narrow = x.dtype == torch.float32 and weight.shape[0] <= _FEW_OUTPUTS <= x.shape[1] and not is_pointwise
-    return _Plan(stride, padding, suits, is_light, is_product, is_narrow)
+    if weights <= _CACHED_WEIGHTS and weights * pixels < _TINY_PRODUCTS:
+        return _Plan(stride, padding, ("pixels", "planes"), is_bare=len(x) == 1 and min(weight.shape[2:]) <= 3)
+    return _Plan(stride, padding, _routes(x, weight, stride, padding, pixels), is_heavy=weights > _CACHED_WEIGHTS)
+
+
+def _routes(x: Tensor, weight: Tensor, stride: Any, padding: Any, pixels: int) -> tuple[_Route, _Route]:
+    (outputs, channels, *kernel), area = weight.shape, x.shape[2] * x.shape[3]
+    # bfloat16 multiplies pairs of channels, which planes keep apart.
+    planes: _Route = "planes" if channels > 1 and x.dtype != torch.bfloat16 else "pixels"
+    if x.dtype != torch.float32:
+        return "pixels", planes
+    if (*kernel, *stride, *padding) == (1, 1, 1, 1, 0, 0):
+        # Each image then has its own gradient of the weight, which should be no larger than the image.
+        return "torch" if weight.numel() <= 16 else "pixels", "product" if outputs < area else planes
+    if not outputs <= _FEW_OUTPUTS <= channels:
+        return "pixels", planes
+    inputs = channels * math.prod(kernel)
+    can_mirror = stride == (1, 1) and all(padding[i] < kernel[i] for i in (0, 1))
+    if can_mirror and inputs >= 48 * outputs and inputs * pixels >= _TINY_PRODUCTS // 2:
+        return "mirrored", "mirrored"
+    # oneDNN is quicker where large images have patches that overlap, unless it must turn them first.
+    return "torch" if area >= 400 and kernel[0] > stride[0] else "pixels", planes
 
 
 def _output_sides(sides: Any, kernel: Any, stride: Any, padding: Any) -> list[int]:

@@ -20,6 +20,7 @@ EVERY = {
     **SAMPLES,
     "edge_messages-masked": lambda: SAMPLES["edge_messages"](3, 4, 66, 8, masked=True),
     "conv2d-relu": lambda: SAMPLES["conv2d"](stride=2, padding=1, relu=True),
+    "conv2d-mirrored": lambda: SAMPLES["conv2d"](2, 12, 3, 2, padding=1),
     "batch_hinge_loss-long": lambda: SAMPLES["batch_hinge_loss"](3, 2, 13),
     "mlp-wide": lambda: SAMPLES["mlp"](5, 370, ("360 bias",)),
     "hinge_loss-rows": lambda: SAMPLES["hinge_loss"](anchored=True, reduction="none"),
@@ -31,11 +32,13 @@ differentiable_ops = pytest.mark.parametrize("make", DIFFERENTIABLE.values(), id
 
 
 @pytest.fixture(autouse=True)
-def _wide_route(request, monkeypatch):
-    """`mlp` takes it only with more rows than a whole Jacobian has room for."""
+def _routes_of_large_calls(request, monkeypatch):
+    """They need more values than a whole Jacobian has room for."""
+    monkeypatch.setattr(_plans, "_plans", {})
     if "mlp-wide" in request.node.name:
         monkeypatch.setattr(importlib.import_module("pyrep.ops.edge_messages"), "_is_weight_bound", lambda *_: True)
-        monkeypatch.setattr(_plans, "_plans", {})
+    if "conv2d-mirrored" in request.node.name:
+        monkeypatch.setattr(importlib.import_module("pyrep.ops.conv2d"), "_TINY_PRODUCTS", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -358,6 +361,8 @@ def test_unsupported_tensors_never_reach_a_kernel(make, kind):
 def test_freed_storage_is_refused(make, kept_bytes):
     sample = make().to(torch.float32)
     last = [t for t in sample.tensors if t.is_floating_point()][-1]
+    if make is EVERY["conv2d-mirrored"]:
+        last = sample.tensors[0]  # its kernel gets no bias, and a copy of the weight
     if "batch_hinge" in sample.call.__qualname__ or "count_closer" in sample.call.__qualname__:
         pytest.skip("torch's own ops read this tensor first")
     last.untyped_storage().resize_(kept_bytes)

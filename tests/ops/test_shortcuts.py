@@ -18,11 +18,12 @@ DIRECT = {
     "mlp-threaded": partial(s.mlp, 700, 70, ("90 bias norm affine relu", "3")),
     "conv2d": partial(s.conv2d, stride=2, padding=(0, 1), relu=True),
     "conv2d-winograd": lambda: s.conv2d(9, 35, 11, 40, 3, padding=1).channels_last(),
+    "conv2d-turned": partial(s.conv2d, 9, 35, 11, 40, 3),
 }
 WITH_OTHER_STEPS = {
     "mlp-wide": partial(s.mlp, 60, 600, ("600 bias tanh",)),
     "mlp-empty": partial(s.mlp, 0),
-    "conv2d-copied": partial(s.conv2d, 9, 35, 11, 40, 3),
+    "conv2d-mirrored": partial(s.conv2d, 9, 35, 11, 2, 3),
     "conv2d-product": partial(s.conv2d, 9, 35, 21, 40, 1, relu=True),
 }
 EVERY = DIRECT | WITH_OTHER_STEPS

@@ -42,7 +42,7 @@ CASES = [
     partial(s.edge_network, 4, 2, 35, ("70 bias silu", "37 bias"), masked=True),
     partial(s.conv2d, 2, 4, 36, 32, 8, stride=4, relu=True),
     partial(s.conv2d, 5, 70, 7, 64, 3, padding=1, relu=True),
-    partial(s.conv2d, 21, 4, 45, 33, 8, stride=4, relu=True),  # channels last, these four take Winograd's path
+    partial(s.conv2d, 21, 4, 45, 33, 8, stride=4, relu=True),  # these four take Winograd's path
     partial(s.conv2d, 13, 17, 20, 70, 4, stride=2),
     partial(s.conv2d, 9, 35, 11, 40, 3, padding=(1, 2), relu=True),
     partial(s.conv2d, 2, 40, 49, 32, 2, padding=1),
@@ -52,6 +52,10 @@ CASES = [
     partial(s.conv2d, 3, 5, 14, 2, 2, stride=3, padding=(1, 2), relu=True),
     partial(s.conv2d, 3, 70, 63, 2, 2, stride=2, padding=1),  # whose planes are copied apart
     partial(s.conv2d, 3, 9, 6, 11, 1, relu=True),
+    partial(s.conv2d, 3, 37, 12, 3, 3, padding=(0, 2), relu=True),  # these two are mirrored, and the third cannot be
+    partial(s.conv2d, 2, 70, 19, 1, 4, padding=2),
+    partial(s.conv2d, 2, 70, 9, 1, 2, padding=2),
+    partial(s.conv2d, 3, 130, 17, 9, 3, stride=2),  # whose planes are turned, in several runs
     *[partial(s.conv2d, 2, 9, 6, 3, 1, **option) for option in [{"stride": (1, 2)}, {"padding": (0, 1)}]],
     partial(s.frame_maps, 2, 6, 20, 33, 9, 5, 4),
     *[partial(s.frame_maps, *sizes) for sizes in [(1, 1, 3, 1, 7, 3, 100), (4, 3, 5, 17, 1, 1, 0)]],
@@ -129,11 +133,29 @@ def test_matches_the_reference_with_channels_last(case, last, backend):
         assert sample.to(dtype, backend.device).excess() <= 1, dtype
 
 
-@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize(("outputs", "kernel"), [(11, 1), (11, 3), (1, 3)])
 @pytest.mark.usefixtures("nothing_is_tiny")
-def test_convolution_without_a_bias(kernel, backend):
-    sample = s.conv2d(3, 9, 6, 11, kernel)
+def test_convolution_without_a_bias(outputs, kernel, backend):
+    sample = s.conv2d(3, 9, 6, outputs, kernel)
     assert s.Sample(sample.call, sample.tensors[:2]).to(torch.float32, backend.device).excess() <= 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ((1, 3, 6, 19), None),
+        ((2, 3, 6, 19), "conv2d"),
+        ((4, 32, 20, 3), "transposed_conv"),
+        ((7, 180, 4, 180), None),
+        ((8, 180, 4, 180), "conv2d"),
+    ],
+)
+def test_the_route_of_a_convolution(sizes, kernel, threads):
+    threads(2)
+    with torch.profiler.profile() as trace:
+        assert s.conv2d(*sizes).to(torch.float32).excess() <= 1
+    ran = {event.name for event in trace.events() if event.name.startswith("pyrep::")}
+    assert ran == ({f"pyrep::{kernel}", f"pyrep::{kernel}_backward"} if kernel else set())
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "edge" in case.func.__name__][::3], ids=case_id)
@@ -144,7 +166,10 @@ def test_recomputing_the_edges_matches_too(case, backend, monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [*(partial(make) for make in s.SAMPLES.values() if make().differentiable), partial(s.conv2d, 9, 35, 11, 40)],
+    [
+        *(partial(make) for make in s.SAMPLES.values() if make().differentiable),
+        *(partial(s.conv2d, 9, 35, 11, outputs) for outputs in (2, 40)),
+    ],
     ids=case_id,
 )
 def test_each_gradient_alone(case, backend):
