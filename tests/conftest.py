@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pyrep.agents.cswm.extractor import Extractor
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
@@ -13,6 +17,13 @@ settings.load_profile("seeded")
 def pytest_configure():
     """For xdist's workers, and the commands that tests start. They share cores, so idle threads must not spin."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture
+def float_images(monkeypatch):
+    """With these, the extractor takes the route that it takes on a GPU."""
+    forward = Extractor.forward
+    monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
 
 
 @pytest.fixture(autouse=True)

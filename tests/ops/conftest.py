@@ -5,8 +5,9 @@ import torch
 
 from pyrep.ops import _backend, _edge_messages_cuda, _shortcuts, _workspace
 from tests import cuda_shim
+from tests.conftest import needs_gpu
 
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+GPU = pytest.param("cuda", marks=needs_gpu)
 BACKENDS = [*_backend.INSTRUCTION_SETS, "shim", "shim-cramped", GPU]
 
 

@@ -5,8 +5,9 @@ import torch
 
 from pyrep import ops
 from pyrep.ops.samples import SAMPLES, probe
+from tests.conftest import needs_gpu
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_gpu
 
 
 def step_for(sample):

@@ -9,9 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pyrep.agents.cswm.extractor import Extractor
 from pyrep.run import branching
 from tests.learners import CASES
+
+pytestmark = pytest.mark.usefixtures("float_images")
 
 
 class Stream:
@@ -86,12 +87,6 @@ def longest_chain(seen):
     for each in seen:
         lengths.append(1 + max((lengths[index] for index in each.follows), default=0))
     return max(lengths)
-
-
-@pytest.fixture(autouse=True)
-def _gpu_route(monkeypatch):
-    forward = Extractor.forward
-    monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
 
 
 @pytest.mark.parametrize("held", [2**30, 50_000])

@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from pyrep.agents.cswm.extractor import Extractor
 from pyrep.agents.cswm.update import Learner as CswmLearner
 from pyrep.agents.mpr.update import Learner as MprLearner
 from pyrep.errors import InputError
 from pyrep.run.graphs import replayed, replayed_policy
+from tests.conftest import needs_gpu
 from tests.learners import CASES, add_frames, add_transitions, care_learner, mpr_learner
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def train(learner):
@@ -31,11 +29,10 @@ def train(learner):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("float_images")
 def test_a_recording_trains_as_the_update_does(case, monkeypatch):
     """As a CUDA graph does, it fixes shapes, Python's values and which tensors are used, and refuses any read."""
     make, settings = CASES[case]
-    forward = Extractor.forward  # with float images, it takes the route that it takes on a GPU
-    monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
     eager = train(make(graph="off", **settings))
     monkeypatch.setattr("pyrep.agents.cswm.update.replayed", lambda update, device, *_: replayed(update, device, "on"))
     torch.testing.assert_close(train(make(**settings)), eager)
