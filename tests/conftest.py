@@ -4,8 +4,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from pyrep.agents.cswm.extractor import Extractor
-
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 settings.register_profile(
@@ -22,6 +20,8 @@ def pytest_configure():
 @pytest.fixture
 def float_images(monkeypatch):
     """With these, the extractor takes the route that it takes on a GPU."""
+    from pyrep.agents.cswm.extractor import Extractor  # the op tests also run without pyrep's other dependencies
+
     forward = Extractor.forward
     monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
 

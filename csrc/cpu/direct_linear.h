@@ -18,7 +18,9 @@ template <class Acc>
 class DirectLinear {
   using V = Vec<Acc>;
   static constexpr int kRows = 3, kColumns = 4;  // of a tile, whose columns are outputs or vectors
-  static constexpr int64_t kBand = 16;           // rows of the weight that are streamed side by side
+  // Tiles go back to the same piece of a matrix while it is in the first cache. A piece is a band of rows
+  // by a block of columns, or a tile's rows by a run.
+  static constexpr int64_t kBand = 20 * kRows, kBlock = kColumns * kCacheLine / sizeof(Acc), kRun = 4096 / sizeof(Acc);
 
  public:
   DirectLinear() = default;
@@ -31,8 +33,10 @@ class DirectLinear {
     share(layer_->width, kCacheLine / sizeof(Acc), count, [&](int64_t begin, int64_t end) {
       weight().with_pointer(first_column_, [&](const auto* weight) {
         for (int64_t column = begin; column < end; column += kColumns)
-          for (int64_t row = 0; row < count; row += kRows)
-            dot_tile<kRows>(weight, x.from(row), count - row, column, start.from(row, 0), y.from(row));
+          for (int64_t first = 0; first < inputs_; first += kRun)
+            for (int64_t row = 0; row < count; row += kRows)
+              dot_tile<kRows>(weight, x.from(row), count - row, column, first,
+                              (first ? Panels<Acc>(y) : start).from(row, 0), y.from(row));
       });
     });
   }
@@ -42,11 +46,12 @@ class DirectLinear {
     share(inputs_, kColumns * kLanes<Acc>, count, [&](int64_t begin, int64_t end) {
       weight().with_pointer(first_column_, [&](const auto* weight) {
         for (int64_t first = 0; first < layer_->width; first += kBand)
-          for (int64_t row = 0; row < count; row += kRows)
-            mix_rows<kRows>(count - row, smaller(kBand, layer_->width - first), {y_grad[row] + first, y_grad.step, 1},
-                            Matrix(weight + first * layer_->inputs, layer_->inputs),
-                            (first ? Panels<Acc>(x_grad) : start).from(row, 0), Matrix(x_grad[row], x_grad.step), begin,
-                            end);
+          for (int64_t column = begin; column < end; column += kBlock)
+            for (int64_t row = 0; row < count; row += kRows)
+              mix_rows<kRows>(count - row, smaller(kBand, layer_->width - first), {y_grad[row] + first, y_grad.step, 1},
+                              Matrix(weight + first * layer_->inputs, layer_->inputs),
+                              (first ? Panels<Acc>(x_grad) : start).from(row, 0), Matrix(x_grad[row], x_grad.step),
+                              column, smaller(end, column + kBlock));
       });
     });
   }
@@ -56,9 +61,12 @@ class DirectLinear {
     if (!layer_->grads.weight) return;
     share(layer_->width, kRows, count, [&](int64_t begin, int64_t end) {
       gradient().with_pointer(first_column_, [&](auto* grad) {
-        for (int64_t row = begin; row < end; row += kRows)
-          mix_rows<kRows>(end - row, count, {y_grad.data + row, 1, y_grad.step}, Matrix(x.data, x.step), {},
-                          Matrix(grad + row * layer_->inputs, layer_->inputs), 0, inputs_);
+        for (int64_t first = begin; first < end; first += kBand)
+          for (int64_t column = 0; column < inputs_; column += 2 * kBlock)
+            for (int64_t row = first; row < smaller(end, first + kBand); row += kRows)
+              mix_rows<kRows>(end - row, count, {y_grad.data + row, 1, y_grad.step}, Matrix(x.data, x.step), {},
+                              Matrix(grad + row * layer_->inputs, layer_->inputs), column,
+                              smaller(inputs_, column + 2 * kBlock));
       });
     });
     written_ = true;
@@ -120,16 +128,16 @@ class DirectLinear {
                          [&](int64_t i, auto lanes) PYREP_ALWAYS { tile.template operator()<1>(i, lanes); });
   }
 
-  // Rows of `x` against rows of the weight, with the lanes along the sum.
+  // Rows of `x` against rows of the weight, with the lanes along the run of the sum from `first`.
   template <int kCount, class T>
-  PYREP_ALWAYS void dot_tile(const T* weight, const Rows<Acc> x, int64_t rows, int64_t column, const Panels<Acc> start,
-                             const Rows<Acc> y) const {
+  PYREP_ALWAYS void dot_tile(const T* weight, const Rows<Acc> x, int64_t rows, int64_t column, int64_t first,
+                             const Panels<Acc> start, const Rows<Acc> y) const {
     if constexpr (kCount > 1)
-      if (rows < kCount) return dot_tile<kCount - 1>(weight, x, rows, column, start, y);
+      if (rows < kCount) return dot_tile<kCount - 1>(weight, x, rows, column, first, start, y);
     const T* from[kColumns];
     for (int c = 0; c < kColumns; ++c) from[c] = weight + smaller(column + c, layer_->width - 1) * layer_->inputs;
     V sums[kCount][kColumns] = {};
-    for_each_vector<Acc>(0, inputs_, [&](int64_t k, auto lanes) PYREP_ALWAYS {
+    for_each_vector<Acc>(first, smaller(first + kRun, inputs_), [&](int64_t k, auto lanes) PYREP_ALWAYS {
       V left[kCount];
 #pragma GCC unroll 3
       for (int r = 0; r < kCount; ++r) left[r] = only(load(x[r] + k), lanes);

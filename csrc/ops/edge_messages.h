@@ -13,7 +13,7 @@ namespace pyrep {
 
 constexpr int kMaxLayers = 8;
 // Up to this many edges, the CPU reads large weights in place.
-constexpr int kFewRows = 48;
+constexpr int kFewRows = 64;
 
 // The whole network, for the CPU.
 struct EdgeMessages {

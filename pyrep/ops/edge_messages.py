@@ -149,7 +149,7 @@ def _plan(
     check_layers(layers, (1 + int(pairs)) * x.shape[-1], name, like, _CLASSIC_NAMES if classic else {})
     if mask is not None:
         check_exact("mask", mask, "z", x, torch.bool, x.shape[:2])
-    if any(layer.weight.numel() == 0 for layer in layers) or (not pairs and _is_weight_bound(x, layers)):
+    if any(layer.weight.numel() == 0 for layer in layers) or (not pairs and _is_better_unfused(x, layers)):
         return None
     # A plain last layer commutes with the sum. All the others are stages, which run per edge.
     stages = len(layers) - (len(layers) > 1 and layers[-1].eps is None and layers[-1].activation == "none")
@@ -169,12 +169,13 @@ def _counts(x: Tensor, pairs: bool) -> tuple[int, int]:
     return nodes, nodes * (x.shape[1] - 1) if pairs else nodes
 
 
-def _is_weight_bound(x: Tensor, layers: Sequence[Layer]) -> bool:
-    """Whether the time would go to each thread's copy of the weights, rather than to the rows."""
+def _is_better_unfused(x: Tensor, layers: Sequence[Layer]) -> bool:
+    """Whether the time would go to each thread's copy of the weights, or to vectors with one lane in use."""
     if torch.compiler.is_compiling():
         return False
     weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]
-    return weights >= 2**18 * len(layers) and native.FEW_ROWS < rows < 512
+    is_one_lane = len(layers[0].weight) == 1 and x.numel() >= 2**17
+    return rows > native.FEW_ROWS and (is_one_lane or (weights >= 2**18 * len(layers) and rows < 512))
 
 
 def _layers_of(tensors: Any, activations: Sequence[int], eps: Sequence[float]) -> list[Layer]:

@@ -36,7 +36,7 @@ def _routes_of_large_calls(request, monkeypatch):
     """They need more values than a whole Jacobian has room for."""
     monkeypatch.setattr(_plans, "_plans", {})
     if "mlp-wide" in request.node.name:
-        monkeypatch.setattr(importlib.import_module("pyrep.ops.edge_messages"), "_is_weight_bound", lambda *_: True)
+        monkeypatch.setattr(importlib.import_module("pyrep.ops.edge_messages"), "_is_better_unfused", lambda *_: True)
     if "conv2d-mirrored" in request.node.name:
         monkeypatch.setattr(importlib.import_module("pyrep.ops.conv2d"), "_TINY_PRODUCTS", 0)
 
