@@ -108,9 +108,12 @@ class FrameMaps(Op):
     def reference(self, tensors: Any, *options: Any) -> Tensor:
         (w1, bn_weight, bn_bias, w2, frames, _), (slope, eps) = tensors, options
         hidden = F.conv2d(frames.permute(0, 3, 1, 2).to(w1.dtype) / 255, w1, padding=w1.shape[2] // 2)
-        variance, mean = torch.var_mean(hidden, (0, 2, 3), correction=0, keepdim=True)
-        normal = (hidden - mean) * (variance + eps).rsqrt()
-        active = F.leaky_relu(normal * bn_weight[:, None, None] + bn_bias[:, None, None], slope)
+        # Not `F.batch_norm`, which has no third derivative.
+        mean = hidden.mean((0, 2, 3), keepdim=True)
+        centred = hidden + -mean  # subtracting would negate a whole map's gradient
+        variance = (centred * centred).mean((0, 2, 3), keepdim=True)
+        gain = bn_weight[:, None, None] * (variance + eps).rsqrt()
+        active = F.leaky_relu(centred * gain + bn_bias[:, None, None], slope)
         parts = mean.detach(), variance.detach(), F.conv2d(active, w2, stride=w2.shape[2])
         return torch.cat([part.flatten() for part in parts])
 
