@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from pyrep import ops
-from pyrep.ops import _backend, _op, _plans
+from pyrep.ops import _backend, _conv_routes, _op, _plans
 from pyrep.ops.samples import SAMPLES, probe, relative_error, with_gradients
 
 EVERY = {
@@ -38,7 +38,7 @@ def _routes_of_large_calls(request, monkeypatch):
     if "mlp-wide" in request.node.name:
         monkeypatch.setattr(importlib.import_module("pyrep.ops.edge_messages"), "_is_better_unfused", lambda *_: True)
     if "conv2d-mirrored" in request.node.name:
-        monkeypatch.setattr(importlib.import_module("pyrep.ops.conv2d"), "_TINY_PRODUCTS", 0)
+        monkeypatch.setattr(_conv_routes, "_TINY_PRODUCTS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from pyrep import ops
-from pyrep.ops import _plans
+from pyrep.ops import _conv_routes, _plans
 from pyrep.ops import samples as s
+from pyrep.ops.conv2d import gradients
 from pyrep.ops.layers import ACTIVATIONS
 
 edge_module = importlib.import_module("pyrep.ops.edge_messages")
@@ -99,7 +100,7 @@ def stamps_always(monkeypatch):
 @pytest.fixture
 def nothing_is_tiny(monkeypatch):
     """Small convolutions then take the routes of large ones."""
-    monkeypatch.setattr(importlib.import_module("pyrep.ops.conv2d"), "_TINY_PRODUCTS", 0)
+    monkeypatch.setattr(_conv_routes, "_TINY_PRODUCTS", 0)
     monkeypatch.setattr(_plans, "_plans", {})
 
 
@@ -140,6 +141,20 @@ def test_matches_the_reference_with_channels_last(case, last, backend):
 def test_convolution_without_a_bias(outputs, kernel, backend):
     sample = s.conv2d(3, 9, 6, outputs, kernel)
     assert s.Sample(sample.call, sample.tensors[:2]).to(torch.float32, backend.device).excess() <= 1
+
+
+@pytest.mark.parametrize("wants_x", [False, True])
+@pytest.mark.parametrize("sizes", [(3, 9, 6, 11), (3, 32, 19, 5), (3, 9, 30, 4)], ids=["kernel", "mirrored", "torch"])
+@pytest.mark.usefixtures("nothing_is_tiny")
+def test_a_convolutions_gradients_without_autograd(sizes, wants_x):
+    x, weight, _ = s.conv2d(*sizes).channels_last().to(torch.float32).tensors
+    out = ops.reference.conv2d(x.double(), weight.double(), padding=(1, 0))
+    grad = s.probe(out)
+    expected = torch.autograd.grad(out, (x, weight), grad)
+    with torch.no_grad():
+        actual = gradients(grad.float(), x, weight, 1, (1, 0), wants_x=wants_x)
+    assert s.relative_error(actual[1], expected[1]) < 2e-5
+    assert s.relative_error(actual[0], expected[0]) < 2e-5 if wants_x else actual[0] is None
 
 
 @pytest.mark.parametrize(
