@@ -42,7 +42,7 @@ def assert_exact(sample):
 @patterns
 @pytest.mark.parametrize(
     "sizes",
-    [(97, 130, 201, 115), (41, 33, 129, 57), (200, 120, 1100, 3), (96, 1500, 120, 2), (50, 1400, 400, 1)],
+    [(97, 130, 201, 115), (41, 33, 129, 57), (200, 120, 1100, 3), (96, 1500, 120, 2), (66, 1400, 400, 1)],
     ids=["ragged", "smallest", "too many rows for one set of masks", "too deep for one", "a layer at a time"],
 )
 def test_networks(pattern, sizes, backend):
@@ -56,7 +56,7 @@ def test_every_length_of_run(pattern, width, backend):
 
 
 def test_more_values_in_a_row_than_a_group_can_hold(backend):
-    sample = network(shared, 54, 3300, 60, 2)
+    sample = network(shared, 66, 3300, 60, 2)
     sample.tensors[0][:6] = 1
     assert_exact(sample.to(torch.float32, backend.device))
 
