@@ -12,9 +12,11 @@ from pyrep.ops._op import Op
 from pyrep.ops._workspace import workspace
 
 
-def mirrored_conv(x: Tensor, weight: Tensor, padding: tuple[int, ...]) -> Tensor:
-    """`F.conv2d` at stride 1, with less padding than the kernel's size."""
-    return _op(*_mirrored(x, weight, padding)).permute(0, 3, 1, 2)
+def mirrored_conv(x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...], relu: bool) -> Tensor:
+    """`conv2d` at stride 1, with less padding than the kernel's size."""
+    out = _op(*_mirrored(x, weight, padding)).permute(0, 3, 1, 2)
+    out = out if bias is None else out + bias[:, None, None]
+    return out.relu_() if relu else out
 
 
 def mirrored_gradients(grad: Tensor, x: Tensor, weight: Tensor, padding: tuple[int, ...], wants_x: bool) -> Any:

@@ -32,22 +32,12 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, paddin
     stride, padding, route = plan.stride, plan.padding, route_for(plan, x, x.is_contiguous())
     if route == "torch" or (plan.is_bare and will_backward((x, weight, bias))):
         out = reference(x, weight, bias, stride=stride, padding=padding)
-    elif route == "mirrored":
-        out = mirrored_conv(x, weight, padding)
-        out = out if bias is None else out + bias[:, None, None]
-    elif route == "product":
-        weights, planes = weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2)
-        out = weights.bmm(planes) if bias is None else bias[:, None].baddbmm(weights, planes)
-        return (out.relu_() if relu else out).unflatten(2, x.shape[2:])
-    else:
-        return _run_kernel(x, weight, bias, stride, padding, relu, route == "planes")
-    return out.relu_() if relu else out
-
-
-def _run_kernel(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, relu: bool, planar: bool
-) -> Tensor:
-    planar_weight = weight.is_contiguous()
+        return out.relu_() if relu else out
+    if route == "mirrored":
+        return mirrored_conv(x, weight, bias, padding, relu)
+    if route == "product":
+        return _mix_planes(x, weight, bias, relu)
+    planar, planar_weight = route == "planes", weight.is_contiguous()
     tensors = x if planar else x.permute(0, 2, 3, 1), weight if planar_weight else weight.permute(0, 2, 3, 1), bias
     keep = relu and (torch.compiler.is_exporting() or will_backward(tensors))
     return _op(tensors, stride, padding, relu, planar, planar_weight, keep).permute(0, 3, 1, 2)
@@ -68,6 +58,12 @@ def gradients(
     options = plan.stride, plan.padding, False, False, False, False
     grads = _op.registered_backward(grad, [x, weight, None], [], [wants_x, True, False], *options)
     return grads[0].permute(0, 3, 1, 2) if wants_x else None, grads[-1].permute(0, 3, 1, 2)
+
+
+def _mix_planes(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    weights, planes = weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2)
+    out = weights.bmm(planes) if bias is None else bias[:, None].baddbmm(weights, planes)
+    return (out.relu_() if relu else out).unflatten(2, x.shape[2:])
 
 
 def reference(
