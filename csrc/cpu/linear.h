@@ -42,8 +42,8 @@ class Linear {
     turned_ = uses.x_is_sparser && !kPaired && width_ >= RowProduct::kFewestColumns;
     if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
     finite_bands_ = shared.take<bool>(bands());
-    rows_ = {layer, dtype, first_column, inputs, own};
-    staging_ = {own, kLanes<Acc> + 1, inputs};  // with room to read past the last
+    rows_ = {layer, dtype, first_column, inputs};
+    staging_ = {own, kLanes<Acc> + 1, inputs};  // with room to reach past the last
   }
 
   // Packs this part's share of the weight.

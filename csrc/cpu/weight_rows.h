@@ -10,15 +10,17 @@ class WeightRows {
  public:
   WeightRows() = default;
   // Covers `inputs` columns, from `first_column`. A weight in planes must be covered whole.
-  WeightRows(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs, Arena& own)
+  WeightRows(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs)
       : layer_(&layer), dtype_(dtype), first_column_(first_column), inputs_(inputs) {
     has_planes_ = layer.planes > 1 && layer.planes < inputs;
-    if (has_planes_) planes_ = own.take<Acc>(inputs + kLanes<Acc>);
   }
 
+  // Up to a vector past the end of `to` is written.
   void read(int64_t row, Acc* to) const {
-    Tensor<Acc>{layer_->values.weight, dtype_}.read(offset(row), inputs_, has_planes_ ? planes_ : to);
-    if (has_planes_) write_planes(planes_, inputs_ / layer_->planes, layer_->planes, to);
+    const Tensor<Acc> weight{layer_->values.weight, dtype_};
+    if (!has_planes_) return weight.read(offset(row), inputs_, to);
+    weight.with_pointer(offset(row),
+                        [&](const auto* from) { read_planes(from, layer_->planes, inputs_ / layer_->planes, to); });
   }
 
   void prefetch(int64_t row) const { Tensor<Acc>{layer_->values.weight, dtype_}.prefetch(offset(row), inputs_); }
@@ -37,7 +39,6 @@ class WeightRows {
   DType dtype_{};
   int64_t first_column_ = 0, inputs_ = 0;
   bool has_planes_ = false;
-  Acc* planes_ = nullptr;
 };
 
 }  // namespace pyrep::PYREP_ISA

@@ -33,7 +33,7 @@ class WinogradBackward {
         tiles_(op),
         parts_(parts),
         images_(op, own),
-        weight_rows_(layer_, op.weight_dtype, 0, layer_.inputs, own),
+        weight_rows_(layer_, op.weight_dtype, 0, layer_.inputs),
         row_(own, 2, layer_.inputs),
         bias_grads_(own, 2, layer_.width),
         inputs_(own, kPoints * kSpacing, tiles_.depth),
@@ -174,7 +174,7 @@ class WinogradBackward {
   const Parts parts_;
   TurnedImages images_;
   const WeightRows<float> weight_rows_;
-  const Rows<float> row_;         // of the weight, and room to read past it
+  const Rows<float> row_;         // of the weight, and room to reach past it
   const Rows<float> bias_grads_;  // the total, and that of the present tiles
   const Rows<float> inputs_, out_grads_;
   Rows<float> weights_, weight_grads_;  // [points, filters] by depth
