@@ -4,6 +4,7 @@ project(pyrep_cuda_shim LANGUAGES CXX)
 
 set(PYREP_CSRC ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc CACHE PATH "The sources to build")
 option(SANITIZE "Build with AddressSanitizer and alignment checks" OFF)
+option(EMULATE_AVX512 "Add the avx512_bf16 kernels, compiled for AVX2" OFF)
 
 add_compile_options(-O1 -fno-strict-aliasing -fcf-protection=none)
 if(SANITIZE)
@@ -13,6 +14,12 @@ if(SANITIZE)
 endif()
 set(PYREP_WERROR ON CACHE BOOL "")
 include(${PYREP_CSRC}/module.cmake)
+
+if(EMULATE_AVX512)
+  set(PYREP_ONLY_SETS avx512_bf16)
+  add_instruction_set(avx512_bf16 ${avx2} -mbmi2 -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/../avx512_shim.h)
+  target_compile_options(_native PRIVATE "-D__builtin_cpu_supports(feature)=true")
+endif()
 
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 target_sources(_native PRIVATE runtime.cpp ${cuda_sources})

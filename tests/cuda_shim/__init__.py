@@ -17,6 +17,8 @@ from pyrep.ops import _backend
 HERE = Path(__file__).parent
 SANITIZED = "PYREP_TEST_SANITIZED" in os.environ
 """Set in the process that runs under AddressSanitizer."""
+EMULATED_SETS = ["avx512_bf16"] if list(_backend.INSTRUCTION_SETS)[-1] in ("avx2", "avx512") else []
+"""What the sanitized binary runs that this CPU cannot, since tiles and workspaces change with the vectors' width."""
 
 
 def build(*, sanitize):
@@ -24,6 +26,7 @@ def build(*, sanitize):
     env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"], "LD_PRELOAD": ""}
     options = {"SANITIZE": sanitize, "Python_EXECUTABLE": sys.executable, "pybind11_DIR": pybind11.get_cmake_dir()}
     options["PYREP_ONLY_SETS"] = ";".join(["baseline", *(_backend.INSTRUCTION_SETS if sanitize else [])])
+    options["EMULATE_AVX512"] = sanitize and bool(EMULATED_SETS)
     configure = ["-S", HERE, "-B", folder, "-GNinja", *(f"-D{key}={value}" for key, value in options.items())]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):  # xdist's workers share the folder

@@ -8,7 +8,7 @@ from tests import cuda_shim
 from tests.conftest import needs_gpu
 
 GPU = pytest.param("cuda", marks=needs_gpu)
-BACKENDS = [*_backend.INSTRUCTION_SETS, "shim", "shim-cramped", GPU]
+BACKENDS = [*_backend.INSTRUCTION_SETS, *cuda_shim.EMULATED_SETS * cuda_shim.SANITIZED, "shim", "shim-cramped", GPU]
 
 
 @dataclass
