@@ -38,6 +38,14 @@ bool run_shortcut(const Shortcut& shortcut, const py::tuple& inputs, PyObject* o
   return shortcut.run({first, inputs.size()}, out, threads, {bound::WorkspaceOwner::take, &owner});
 }
 
+bool has_lost_storage(PyObject* object) {
+  DLTensor raw;
+  if (!is_plain(object)) return false;
+  if (!torch.exchange->view_of_object(object, &raw)) return !fits_its_storage(object, raw);
+  PyErr_Clear();  // sparse, nested, meta or wrapped
+  return false;
+}
+
 // Whether each is None, or a plain tensor that a kernel can read as it is.
 bool all_ready(const py::sequence& tensors) {
   for (const py::handle tensor : tensors) {
@@ -82,6 +90,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("find_shortcut", find_shortcut);
   module.def("dicts_hold", bound::dicts_hold);
   module.def("signature", signature);
+  module.def("has_lost_storage", has_lost_storage);
   module.def("all_ready", all_ready);
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)

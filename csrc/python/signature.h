@@ -52,7 +52,7 @@ class Signature {
     const int32_t kind[] = {raw.device_type, raw.device, raw.code, raw.bits, raw.lanes, raw.ndim};
     put(kind);
     put(raw.shape, raw.ndim * sizeof *raw.shape);
-    if (!tensors_) return true;
+    if (!tensors_) return fits_its_storage(object, raw);  // a shortcut checks this as it runs
     tensors_->push_back(object);
     return raw.device_type == kDLPackCpu && put(raw.strides, raw.ndim * sizeof *raw.strides);
   }

@@ -61,6 +61,20 @@ inline bool is_lazily_negated(PyObject* tensor) {
 
 inline bool is_plain(PyObject* object) { return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter; }
 
+// False once the storage has been freed or shrunk, as FSDP does.
+inline bool fits_its_storage(PyObject* tensor, const DLTensor& raw) {
+  const auto call = [](PyObject* object, PyObject* method) {
+    return PyLong_AsLongLong(Owned(PyObject_CallMethodNoArgs(object, method)).object);
+  };
+  int64_t last = call(tensor, torch.storage_offset);
+  for (int d = 0; d < raw.ndim; ++d) {
+    if (raw.shape[d] == 0) return true;
+    last += (raw.shape[d] - 1) * raw.strides[d];
+  }
+  const Owned storage(PyObject_CallMethodNoArgs(tensor, torch.untyped_storage));
+  return (last + 1) * (raw.bits / 8) <= call(storage.object, torch.nbytes);
+}
+
 // Valid while the tensor is alive and unchanged.
 class TensorView {
  public:
@@ -126,20 +140,12 @@ class TensorView {
     return true;
   }
 
-  // Whether a dense tensor's values really are in memory, as they read. They are not if its storage
-  // has been shrunk (as FSDP does), or if it is a lazy zero or a lazy negation.
+  // Whether the values really are in memory, as they read. A lazy zero's or a lazy negation's are not.
   bool is_backed() const {
-    if (size_ == 0) return true;
-    if (!raw_.data || is_lazily_negated(object_)) return false;
-    const Owned storage(PyObject_CallMethodNoArgs(object_, torch.untyped_storage));
-    return call(object_, torch.storage_offset) * size_of(dtype()) + bytes() <= call(storage.object, torch.nbytes);
+    return size_ == 0 || (raw_.data && !is_lazily_negated(object_) && fits_its_storage(object_, raw_));
   }
 
  private:
-  static int64_t call(PyObject* object, PyObject* method) {
-    return PyLong_AsLongLong(Owned(PyObject_CallMethodNoArgs(object, method)).object);
-  }
-
   PyObject* object_;
   DLTensor raw_;
   int64_t size_ = 1;

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from pyrep.ops._backend import native
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -13,6 +16,13 @@ def check_dense(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {'nested' if tensor.is_nested else tensor.layout}")
+    check_storage(name, tensor)
+
+
+def check_storage(name: str, tensor: Tensor) -> None:
+    """torch's own ops would read past its end."""
+    if not is_compiling() and native.has_lost_storage(tensor):
+        raise ValueError(f"{name} has no memory behind it: was its storage freed?")
 
 
 def check_float(name: str, tensor: Tensor, dims: str | None = None) -> None:

@@ -22,6 +22,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import Function, forward_ad
 
 from pyrep.ops import _backend
+from pyrep.ops._checks import check_storage
 
 Tensors = Sequence[Tensor | None]
 Options = tuple[Any, ...]
@@ -59,6 +60,8 @@ def dense(tensor: Tensor) -> Tensor:
     """The tensor's values, contiguous and really in memory."""
     if tensor.is_neg() or tensor._is_zerotensor():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    if not tensor.is_contiguous():  # it may have been freed since forward, and torch's copy would not notice
+        check_storage("a tensor", tensor)
     return tensor.contiguous()
 
 

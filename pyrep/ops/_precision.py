@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrep.ops._checks import check_storage
+
 
 def accumulator(tensor: Tensor) -> torch.dtype:
     """The dtype of sums over this tensor, and of its losses."""
@@ -26,7 +28,10 @@ def autocast_dtype(lead: Any) -> torch.dtype | None:
 def cast(value: Any, dtype: torch.dtype) -> Any:
     """Casts as autocast does, which leaves float64 and anything but floating-point tensors alone."""
     eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-    return value.to(dtype) if eligible else value
+    if not eligible or value.dtype == dtype:
+        return value
+    check_storage("a tensor that autocast converts", value)
+    return value.to(dtype)
 
 
 def autocast_input(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +42,7 @@ def autocast_input(x: Tensor) -> tuple[Tensor, Tensor]:
     dtype = autocast_dtype(x)
     if dtype is None or x.dtype == torch.float64 or not x.is_floating_point():
         return x, x
-    return x.to(dtype), x.new_empty(0, dtype=torch.float32 if x.is_cpu else dtype)
+    return cast(x, dtype), x.new_empty(0, dtype=torch.float32 if x.is_cpu else dtype)
 
 
 def autocast_loss_inputs(*values: Any) -> tuple[Any, ...]:

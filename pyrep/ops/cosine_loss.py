@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrep.ops._backend import native
 from pyrep.ops._checks import check_choice, check_device, check_float, check_like, check_number
 from pyrep.ops._op import Op
+from pyrep.ops._plans import planned
 from pyrep.ops._precision import accumulator, autocast_loss_inputs, widened
 from pyrep.ops._reduction import REDUCTIONS, Reduction, empty_loss, reduce, row_losses
 
@@ -21,14 +22,17 @@ def cosine_loss(
     weights. The loss is float32, or float64 for float64 inputs.
     """
     pred, target = autocast_loss_inputs(pred, target)
+    eps = planned(_check, pred, target, eps, reduction)
+    return _op((pred, target, weight if weight is None else _weight_per_row(weight, pred)), eps, reduction)
+
+
+def _check(pred: Tensor, target: Tensor, eps: float, reduction: str) -> float:
     check_float("pred", pred)
     if pred.dim() == 0:
         raise ValueError("pred must have shape [..., D], not []")
     check_like("target", target, "pred", pred, pred.shape)
     check_choice("reduction", reduction, REDUCTIONS)
-    if weight is not None:
-        weight = _weight_per_row(weight, pred)
-    return _op((pred, target, weight), check_number("eps", eps, at_least=0), reduction)
+    return check_number("eps", eps, at_least=0)
 
 
 def reference(

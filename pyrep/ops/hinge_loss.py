@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pyrep.ops._checks import check_choice, check_float, check_like, check_number
 from pyrep.ops._op import Op
+from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_loss_inputs, widened
 from pyrep.ops._reduction import REDUCTIONS, Reduction, empty_loss, reduce, row_losses
 
@@ -55,7 +56,13 @@ def energy_scale(slots: int, sigma: float) -> float:
 def checked_arguments(
     pred: Tensor, target: Tensor, negative: Tensor, anchor: Tensor | None, margin: float, sigma: float, reduction: str
 ) -> tuple[tuple[Any, ...], float, float]:
-    pred, target, negative, anchor = tensors = autocast_loss_inputs(pred, target, negative, anchor)
+    tensors = autocast_loss_inputs(pred, target, negative, anchor)
+    return tensors, *planned(_check, *tensors, margin, sigma, reduction)
+
+
+def _check(
+    pred: Tensor, target: Tensor, negative: Tensor, anchor: Tensor | None, margin: float, sigma: float, reduction: str
+) -> tuple[float, float]:
     check_float("pred", pred, "BKD")
     shape = pred.shape
     check_like("target", target, "pred", pred, shape)
@@ -63,7 +70,7 @@ def checked_arguments(
     if anchor is not None:
         check_like("anchor", anchor, "pred", pred, shape)
     check_choice("reduction", reduction, REDUCTIONS)
-    return tensors, check_number("margin", margin, at_least=0), check_number("sigma", sigma, at_least=1e-15)
+    return check_number("margin", margin, at_least=0), check_number("sigma", sigma, at_least=1e-15)
 
 
 class HingeLoss(Op):

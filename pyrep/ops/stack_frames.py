@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyrep.ops._checks import check_exact, check_float
 from pyrep.ops._op import Op
+from pyrep.ops._plans import planned
 
 
 def stack_frames(frames: Tensor, indices: Tensor, shifts: Tensor, gains: Tensor) -> Tensor:
@@ -16,13 +17,17 @@ def stack_frames(frames: Tensor, indices: Tensor, shifts: Tensor, gains: Tensor)
     (y, x) + `shifts` (int64 [N, 2]), with edges repeated. The result is [N, S * C, H, W], channels last, in the
     dtype of `gains` [N].
     """
+    planned(_check, frames, indices, shifts, gains)
+    if gains.requires_grad and torch.is_grad_enabled():
+        return stack_frames(frames, indices, shifts, torch.ones_like(gains)) * gains[:, None, None, None]
+    return _op((gains, frames, indices, shifts)).permute(0, 3, 1, 2)
+
+
+def _check(frames: Tensor, indices: Tensor, shifts: Tensor, gains: Tensor) -> None:
     check_float("gains", gains, "N")
     check_exact("frames", frames, "gains", gains, torch.uint8, ("F", "H", "W", "C"))
     check_exact("indices", indices, "gains", gains, torch.int64, (gains.shape[0], "S"))
     check_exact("shifts", shifts, "gains", gains, torch.int64, (gains.shape[0], 2))
-    if gains.requires_grad and torch.is_grad_enabled():
-        return stack_frames(frames, indices, shifts, torch.ones_like(gains)) * gains[:, None, None, None]
-    return _op((gains, frames, indices, shifts)).permute(0, 3, 1, 2)
 
 
 def reference(frames: Tensor, indices: Tensor, shifts: Tensor, gains: Tensor) -> Tensor:

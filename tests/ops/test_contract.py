@@ -356,18 +356,37 @@ def test_unsupported_tensors_never_reach_a_kernel(make, kind):
         of_first(sample)(odd)
 
 
+def update_without_copies(module, *tensors):
+    module.ema_update_(tensors[:3], tensors[3:], decay=0.9)
+
+
+def strided(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
 @every_op
-@pytest.mark.parametrize("kept_bytes", [0, 8])
-def test_freed_storage_is_refused(make, kept_bytes):
+@pytest.mark.parametrize("kept_bytes", [0, 1])
+@pytest.mark.parametrize("layout", [torch.clone, strided])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_freed_storage_is_refused(make, kept_bytes, layout, autocast):
     sample = make().to(torch.float32)
-    last = [t for t in sample.tensors if t.is_floating_point()][-1]
-    if make is EVERY["conv2d-mirrored"]:
-        last = sample.tensors[0]  # its kernel gets no bias, and a copy of the weight
-    if "batch_hinge" in sample.call.__qualname__ or "count_closer" in sample.call.__qualname__:
-        pytest.skip("torch's own ops read this tensor first")
-    last.untyped_storage().resize_(kept_bytes)
-    with pytest.raises((ValueError, RuntimeError), match="storage"):
-        sample.call(ops, *sample.tensors)
+    call = sample.call if make is not EVERY["ema_update_"] else update_without_copies
+    for freed in range(len(sample.tensors)):
+        tensors = [layout(tensor) for tensor in sample.tensors]
+        with torch.autocast("cpu", enabled=autocast):
+            call(ops, *tensors)  # so that there is a plan, and perhaps a shortcut
+            tensors[freed].untyped_storage().resize_(kept_bytes)
+            with pytest.raises(ValueError, match="was its storage freed"):
+                call(ops, *tensors)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, strided])
+def test_storage_freed_before_backward_is_refused(layout):
+    pred, target = torch.randn(4, 3, requires_grad=True), layout(torch.randn(4, 3))
+    loss = ops.cosine_loss(pred, target)
+    target.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="was its storage freed"):
+        loss.backward()
 
 
 def test_direct_calls_cannot_read_out_of_bounds():
