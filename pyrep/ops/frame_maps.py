@@ -7,14 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyrep.ops import _backend
+from pyrep.ops import _backend, _batch_norm
 from pyrep.ops._checks import check_exact, check_float, check_like, check_number
 from pyrep.ops._op import Op, untraced
 from pyrep.ops._precision import autocast_dtype, autocast_loss_inputs, widened
 from pyrep.ops._workspace import workspace
+from pyrep.ops.conv2d import conv2d
 
-# What the reference costs, in the time of one tap of a stamp: for a call, for each hidden value, and for each tap.
-_CALL_COST, _VALUE_COST, _TAP_COST = 4e6, 50, 0.3
+# What the dense route costs, in the time of one tap of a stamp: for a call, for each hidden value, and for each tap.
+_CALL_COST, _VALUE_COST, _TAP_COST = 2e6, 20, 0.25
+# A stamp takes as long with fewer hidden channels than this.
+_LANES = 8
 
 
 def frame_maps(
@@ -51,8 +54,13 @@ def frame_maps(
     check_exact("background", background, "w1", w1, torch.uint8, frames.shape[1:])
     tensors = (*map(widened, (w1, bn_weight, bn_bias, w2)), frames, background)
     options = check_number("slope", slope), check_number("eps", eps, at_least=0)
-    is_native = _backend.has_layer_kernels(w1) and frames.numel() and w2.numel() and _is_still(frames, background, w1)
-    return _unpacked((_op if is_native else _op.reference)(tensors, *options), tensors, moments).to(dtype)
+    if not (_backend.has_layer_kernels(w1) and frames.numel() and w2.numel()):
+        packed = _op.reference(tensors, *options)
+    elif _is_still(frames, background, w1):
+        packed = _op(tensors, *options)
+    else:
+        packed = _densely(tensors, options, conv2d, _batch_norm.batch_norm)
+    return _unpacked(packed, tensors, moments).to(dtype)
 
 
 def reference(
@@ -71,11 +79,19 @@ def reference(
     return _unpacked(_op.reference(tensors, slope, eps), tensors, moments)
 
 
+def _densely(tensors: Any, options: Any, convolve: Any, normalise: Any) -> Tensor:
+    (w1, bn_weight, bn_bias, w2, frames, _), (slope, eps) = tensors, options
+    hidden = convolve(frames.permute(0, 3, 1, 2).to(w1.dtype) / 255, w1, padding=w1.shape[2] // 2)
+    hidden, *moments = normalise(hidden, bn_weight, bn_bias, eps)
+    maps = convolve(F.leaky_relu(hidden, slope), w2, stride=w2.shape[2])
+    return torch.cat([part.flatten() for part in (*moments, maps)])
+
+
 def _is_still(frames: Tensor, background: Tensor, w1: Tensor) -> bool:
     """Whether stamping the changes should beat a dense convolution, as a few frames show. A tracer cannot look."""
     if torch.compiler.is_compiling() or not untraced() or type(frames) is not Tensor:
         return True
-    taps, values = math.prod(w1.shape[1:]), math.prod(frames.shape[:3]) * len(w1)
+    taps, values = math.prod(w1.shape[1:]), math.prod(frames.shape[:3]) * max(len(w1), _LANES)
     affordable = _TAP_COST + (_VALUE_COST + _CALL_COST / values) / taps
     if affordable >= 2:
         return True
@@ -106,16 +122,7 @@ class FrameMaps(Op):
     options_schema = "float slope, float eps"
 
     def reference(self, tensors: Any, *options: Any) -> Tensor:
-        (w1, bn_weight, bn_bias, w2, frames, _), (slope, eps) = tensors, options
-        hidden = F.conv2d(frames.permute(0, 3, 1, 2).to(w1.dtype) / 255, w1, padding=w1.shape[2] // 2)
-        # Not `F.batch_norm`, which has no third derivative.
-        mean = hidden.mean((0, 2, 3), keepdim=True)
-        centred = hidden + -mean  # subtracting would negate a whole map's gradient
-        variance = (centred * centred).mean((0, 2, 3), keepdim=True)
-        gain = bn_weight[:, None, None] * (variance + eps).rsqrt()
-        active = F.leaky_relu(centred * gain + bn_bias[:, None, None], slope)
-        parts = mean.detach(), variance.detach(), F.conv2d(active, w2, stride=w2.shape[2])
-        return torch.cat([part.flatten() for part in parts])
+        return _densely(tensors, options, F.conv2d, _batch_norm.reference)
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         w1 = tensors[0]
