@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+# torch's kernel for channels last beats the reference reliably only where they fill whole cache lines.
+_CHANNELS_IN_A_LINE = 16
+
 
 def reference(maps: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The normalised maps [N, C, H, W], and each channel's mean and variance."""
@@ -19,7 +22,7 @@ def reference(maps: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[T
 def batch_norm(maps: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`reference` on torch's kernels, for plain tensors that no tracer or transform is watching."""
     count = maps.numel() // len(weight)
-    if count == 1:  # torch reports the unbiased variance
+    if count == 1 or len(weight) % _CHANNELS_IN_A_LINE:  # torch reports the unbiased variance, which one value lacks
         return reference(maps, weight, bias, eps)
     mean, variance = weight.new_zeros(2, len(weight))
     return _BatchNorm.apply(maps, weight, bias, mean, variance, eps), mean, variance * (1 - 1 / count)

@@ -15,7 +15,7 @@ from pyrep.ops._workspace import workspace
 from pyrep.ops.conv2d import conv2d
 
 # What the dense route costs, in the time of one tap of a stamp: for a call, for each hidden value, and for each tap.
-_CALL_COST, _VALUE_COST, _TAP_COST = 2e6, 20, 0.25
+_CALL_COST, _VALUE_COST, _TAP_COST = 1e6, 20, 0.25
 # A stamp takes as long with fewer hidden channels than this.
 _LANES = 8
 
