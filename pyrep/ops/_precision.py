@@ -17,6 +17,14 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float32 else tensor.to(accumulator(tensor))
 
 
+def in_input_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A layer's tensors, as torch wants them. Even a `to` that changes nothing shows in a small call's time."""
+    dtype = x.dtype
+    if weight.dtype == dtype and (bias is None or bias.dtype == dtype):
+        return x, weight, bias
+    return x, weight.to(dtype), bias if bias is None else bias.to(dtype)
+
+
 def autocast_dtype(lead: Any) -> torch.dtype | None:
     """What autocast gives matrix products on this tensor's device, or None if it is off."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(lead, Tensor) or lead.is_meta:

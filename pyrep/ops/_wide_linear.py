@@ -7,13 +7,14 @@ from torch import Tensor
 
 from pyrep.ops import _backend
 from pyrep.ops._layer_op import LayerOp
+from pyrep.ops._precision import in_input_dtype
 
 _FEWEST_INPUTS, _FEWEST_WEIGHTS = 128, 2**16
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` in the dtype of `x`."""
-    suits = x.numel() and x.shape[-1] >= _FEWEST_INPUTS and weight.numel() >= _FEWEST_WEIGHTS
+    suits = weight.numel() >= _FEWEST_WEIGHTS and x.numel() and x.shape[-1] >= _FEWEST_INPUTS
     if suits and _backend.has_layer_kernels(x):
         return _op((x, weight, bias))
     return _op.reference((x, weight, bias))
@@ -24,8 +25,7 @@ class WideLinear(LayerOp):
     options_schema = ""
 
     def reference(self, tensors: Any, *options: Any) -> Tensor:
-        x, weight, bias = tensors
-        return F.linear(x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype))
+        return F.linear(*in_input_dtype(*tensors))
 
     def allocate(self, tensors: Any, *options: Any) -> list[Tensor]:
         return [tensors[0].new_empty(size=(*tensors[0].shape[:-1], tensors[1].shape[0]))]

@@ -11,7 +11,7 @@ from pyrep.ops._layer_op import LayerOp
 from pyrep.ops._mirrored_conv import mirrored_conv, mirrored_gradients
 from pyrep.ops._op import will_backward
 from pyrep.ops._plans import planned
-from pyrep.ops._precision import autocast_input, cast
+from pyrep.ops._precision import autocast_input, cast, in_input_dtype
 from pyrep.ops._shortcuts import by_shortcut
 
 Pair = int | tuple[int, ...]
@@ -69,7 +69,7 @@ def _mix_planes(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> T
 def reference(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: Pair = 1, padding: Pair = 0, relu: bool = False
 ) -> Tensor:
-    out = F.conv2d(x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype), stride, padding)
+    out = F.conv2d(*in_input_dtype(x, weight, bias), stride, padding)
     return out.relu() if relu else out
 
 

@@ -174,7 +174,7 @@ def _is_better_unfused(x: Tensor, layers: Sequence[Layer]) -> bool:
     if torch.compiler.is_compiling():
         return False
     weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]
-    is_one_lane = len(layers[0].weight) == 1 and x.numel() >= 2**17
+    is_one_lane = len(layers[0].weight) == 1 and x.numel() >= 2**15
     return rows > native.FEW_ROWS and (is_one_lane or (weights >= 2**18 * len(layers) and rows < 512))
 
 
