@@ -42,7 +42,7 @@ class _BatchNorm(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         maps, weight, bias, *statistics = ctx.saved_tensors
         if torch.is_grad_enabled():
-            out, pull_back = torch.func.vjp(lambda *inputs: reference(*inputs, ctx.eps)[0], maps, weight, bias)[:2]
+            out, pull_back = torch.func.vjp(lambda x, w, b: reference(x, w, b, ctx.eps)[0], maps, weight, bias)[:2]
             grads = pull_back(grad.to(out.dtype))
         else:
             options = True, ctx.eps, ctx.needs_input_grad[:3]
