@@ -4,7 +4,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from tqdm import trange
 
 from pyrep.data.assembly import Assembler
 from pyrep.data.episodes import Array, Episodes
@@ -14,6 +13,7 @@ from pyrep.envs.external import FrameReader, make_with_images
 from pyrep.envs.grid import GridWorld
 from pyrep.errors import InputError
 from pyrep.memory import check_fits
+from pyrep.progress import Bar
 
 WORLDS = ("shapes", "cubes", "balls", *atari_clips.CLIPS)
 
@@ -73,7 +73,7 @@ def _from_gymnasium(env: gymnasium.Env[Any, Any], episodes: int, steps: int, see
     if not isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.Box):
         raise InputError(f"actions must be Discrete or Box, not {space}")
     space.seed(seed)
-    for episode in trange(episodes, desc="playing", leave=False, disable=None):
+    for episode in Bar(range(episodes), desc="playing", leave=False, disable=None):
         frames, actions = [frame(env.reset(seed=None if episode else seed)[0])], []
         for _ in range(steps):
             actions.append(space.sample())

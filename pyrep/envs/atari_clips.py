@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from tqdm import trange
 
 from pyrep.envs.ale import emulator_for
 from pyrep.errors import InputError
+from pyrep.progress import Bar
 
 
 class Clip(NamedTuple):
@@ -33,7 +33,7 @@ def play(game: str, episodes: int, steps: int, seed: int) -> tuple[NDArray[np.ui
     def screen() -> Any:
         return Image.fromarray(emulator.getScreenRGB()[clip.rows]).resize((SIDE, SIDE), Image.Resampling.LANCZOS)
 
-    for episode in trange(episodes, desc=f"playing {game}", leave=False, disable=None):
+    for episode in Bar(range(episodes), desc=f"playing {game}", leave=False, disable=None):
         emulator.reset_game()
         for action in actions[episode, : clip.warm_up]:
             emulator.act(buttons[action])

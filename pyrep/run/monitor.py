@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from pyrep.errors import DivergedError
+from pyrep.progress import Bar
 from pyrep.run.log import Log
 from pyrep.run.stopwatch import Timed
 
@@ -50,7 +50,7 @@ class Monitor:
 
     def __enter__(self) -> "Monitor":
         self.log.rewrite()
-        self._bar = tqdm(total=self.total, initial=self.step, unit="step", disable=None, dynamic_ncols=True)
+        self._bar = Bar(total=self.total, initial=self.step, unit="step", disable=None, dynamic_ncols=True)
         self._first_step, self._began = self.step, time.perf_counter()
         self._next_line = self._began + 2
         return self
@@ -116,5 +116,5 @@ class Monitor:
         now = time.perf_counter()
         if self._bar.disable and now >= self._next_line:
             options: Any = {"ncols": 0, "unit": "step", "postfix": self._shown, "initial": self._first_step}
-            print(tqdm.format_meter(self.step, self.total, now - self._began, **options), file=sys.stderr, flush=True)
+            print(Bar.format_meter(self.step, self.total, now - self._began, **options), file=sys.stderr, flush=True)
             self._next_line = now + _SECONDS_PER_PLAIN_LINE

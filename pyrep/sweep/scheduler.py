@@ -5,9 +5,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from pyrep.errors import InputError
+from pyrep.progress import Bar
 from pyrep.run.folder import RunFolder
 from pyrep.run.lock import is_locked, locked
 from pyrep.run.signals import HeldSignals
@@ -67,7 +66,7 @@ def _submit(ray: Any, plan: Plan, jobs: list[Job], *, local: bool) -> dict[Any, 
 
 def _collect(ray: Any, running: dict[Any, Path], tally: Tally, signals: HeldSignals) -> None:
     done = len(tally.finished)
-    with tqdm(total=done + len(running), initial=done, unit="run", smoothing=0, disable=None) as bar:
+    with Bar(total=done + len(running), initial=done, unit="run", smoothing=0, disable=None) as bar:
         while running and not signals.caught:
             if not any(node["Alive"] for node in ray.nodes()) and not signals.caught:
                 raise ChildProcessError("Ray has no node left. The same command goes on from the last checkpoints")

@@ -72,6 +72,7 @@ def test_a_signal_saves_and_stops(number, tmp_path):
     step = cswm.evaluate(tmp_path)["step"]
     assert step > 0
     assert f"Saved at step {step}. To go on: pyrep resume {tmp_path}" in said
+    assert "leaked" not in said
     assert process.returncode in (130, -signal.SIGTERM)
     assert "Traceback" not in said
 

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from pyrep.agents.cswm import datasets
 from pyrep.agents.cswm.config import Config
@@ -20,6 +19,7 @@ from pyrep.agents.cswm.sampling import Sampler
 from pyrep.agents.cswm.update import Learner
 from pyrep.data import Episodes
 from pyrep.errors import InputError
+from pyrep.progress import Bar
 from pyrep.run.device import build_if_fits
 from pyrep.run.folder import Outcome, RunFolder
 from pyrep.run.monitor import Monitor
@@ -54,7 +54,7 @@ class CswmTraining(Training):
         losses = monitor.update(self.learner.update)
         if comparable and (kept := self.fallback.note(monitor.step + 1, losses)):
             monitor.record({"kept_step": kept})
-            tqdm.write(f"The loss rose and stayed high, so the weights of step {kept} are kept.", sys.stderr)
+            Bar.write(f"The loss rose and stayed high, so the weights of step {kept} are kept.", sys.stderr)
 
     def finish(self, folder: RunFolder) -> Outcome:
         outcome = outcome_of(self.model, self.config, self.held_out)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 import numpy as np
-from tqdm import tqdm
 
 from pyrep.agents.mpr.config import Config
 from pyrep.agents.mpr.model import Agent
 from pyrep.agents.mpr.scores import metrics_of
 from pyrep.envs.games import Game, atari_name, make_game
 from pyrep.pixels import Array
+from pyrep.progress import Bar
 from pyrep.run.folder import Outcome
 
 _GAMES_AT_ONCE = 100
@@ -32,7 +32,7 @@ def play(agent: Agent, episodes: int, watch: Callable[[Array], None] | None = No
     """The unclipped scores of whole games, played side by side. `watch` gets each screen of the first."""
     config, scores = agent.config, [0.0] * episodes
     random = np.random.default_rng(config.seed)
-    with tqdm(total=episodes, desc="evaluating", unit="game", leave=False, disable=None) as bar:
+    with Bar(total=episodes, desc="evaluating", unit="game", leave=False, disable=None) as bar:
         for first in range(0, episodes, _GAMES_AT_ONCE):
             games = {i: new_game(config, 1 + i) for i in range(first, min(first + _GAMES_AT_ONCE, episodes))}
             stacks = {i: pushed(None, game.reset(), config.stack) for i, game in games.items()}
