@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from pyrep import ops
 from pyrep.ops import _backend, _conv_routes, _op, _plans
 from pyrep.ops.samples import SAMPLES, probe, relative_error, with_gradients
+from tests.ops.layouts import strided
 
 EVERY = {
     **SAMPLES,
@@ -360,22 +361,19 @@ def update_without_copies(module, *tensors):
     module.ema_update_(tensors[:3], tensors[3:], decay=0.9)
 
 
-def strided(tensor):
-    return torch.stack([tensor, tensor], -1)[..., 0]
-
-
 @every_op
-@pytest.mark.parametrize("kept_bytes", [0, 1])
+@pytest.mark.parametrize("kept", ["nothing", "all but a byte"])
 @pytest.mark.parametrize("layout", [torch.clone, strided])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_freed_storage_is_refused(make, kept_bytes, layout, autocast):
+def test_freed_storage_is_refused(make, kept, layout, autocast):
     sample = make().to(torch.float32)
     call = sample.call if make is not EVERY["ema_update_"] else update_without_copies
     for freed in range(len(sample.tensors)):
         tensors = [layout(tensor) for tensor in sample.tensors]
         with torch.autocast("cpu", enabled=autocast):
             call(ops, *tensors)  # so that there is a plan, and perhaps a shortcut
-            tensors[freed].untyped_storage().resize_(kept_bytes)
+            storage = tensors[freed].untyped_storage()
+            storage.resize_(0 if kept == "nothing" else storage.nbytes() - 1)
             with pytest.raises(ValueError, match="was its storage freed"):
                 call(ops, *tensors)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from pyrep import ops
 from pyrep.ops import samples as s
+from tests.ops.layouts import negated_lazily, offset, strided, transposed
 
 SMOOTH = ["none", "elu", "silu", "gelu", "gelu_tanh", "tanh"]
 few = settings(max_examples=12)
@@ -46,23 +47,6 @@ OPTIONS = {
     "cosine_loss": {"weighted": st.booleans(), "reduction": reductions},
     "ema_update_": {"decay": st.floats(0, 1)},
 }
-
-
-def strided(x):
-    return torch.stack([x, x], -1)[..., 1]
-
-
-def offset(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
-def transposed(x):
-    order = tuple(reversed(range(x.dim())))
-    return x.permute(order).contiguous().permute(order)
-
-
-def negated_lazily(x):
-    return torch._neg_view(-x) if x.is_floating_point() else x
 
 
 @pytest.mark.parametrize("name", s.SAMPLES)
