@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from torch.nn.utils import parameters_to_vector
 
 from pyrep.agents.care import pcgrad
 from pyrep.agents.care.config import PRESETS
@@ -37,6 +38,18 @@ def test_each_loss_moves_just_its_own_parameters(settings):
     assert moved_by(learner, learner.update_critics) == named("critics", "context", "encoder")
     shared = named("context", "encoder") if settings.get("actor_trains_encoders") else set()
     assert moved_by(learner, learner.update_actor) == named("actor", "log_temperatures") | shared
+
+
+@pytest.mark.parametrize("encoder_rate", [None, 1e-4])
+@pytest.mark.parametrize("step", ["update_critics", "update_actor"])
+def test_the_state_encoder_alone_learns_at_its_own_rate(step, encoder_rate):
+    learner = care_learner(learning_rate=1e-2, encoder_learning_rate=encoder_rate, actor_trains_encoders=True)
+    before = copy.deepcopy(learner.agent)
+    getattr(learner, step)(learner.replay.sample(32))
+    rates = {"encoder": encoder_rate or 1e-2, "context": 1e-2, step.removeprefix("update_"): 1e-2}
+    for part, rate in rates.items():
+        old, new = (parameters_to_vector(getattr(agent, part).parameters()) for agent in (before, learner.agent))
+        assert (new - old).abs().max().item() == pytest.approx(rate, rel=0.01)  # Adam's first step is its rate
 
 
 def test_targets_move_at_their_own_rates():

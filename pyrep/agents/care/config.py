@@ -92,6 +92,8 @@ class Config(RunConfig):
     """Gamma."""
     learning_rate: Positive = 3e-4
     """Adam's rate."""
+    encoder_learning_rate: Positive | None = None
+    """The state encoder's. Default: --learning-rate."""
     temperature: Positive = 1.0
     """Each task's first alpha."""
     critic_decay: Fraction = 0.995

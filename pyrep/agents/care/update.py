@@ -1,11 +1,13 @@
 """One SAC update: the critics, then the actor and the temperatures, then the targets."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from pyrep.agents.care import pcgrad
+from pyrep.agents.care.config import Config
 from pyrep.agents.care.model import Agent
 from pyrep.data.task_replay import TaskReplay, Transitions
 from pyrep.nn import EMA
@@ -16,6 +18,13 @@ Rows = Callable[[slice], tuple[Tensor, ...]]
 """For a slice of the tasks: each one's loss, and then whatever else is wanted from each."""
 
 
+def _adam(parameters: Sequence[Tensor], encoder: Sequence[Tensor], config: Config) -> torch.optim.Adam:
+    """One group for each rate, since each group is a launch of its own."""
+    own_rates = dict.fromkeys(encoder, config.encoder_learning_rate)
+    groups = groupby(parameters, lambda parameter: own_rates.get(parameter) or config.learning_rate)
+    return torch.optim.Adam([{"params": list(group), "lr": rate} for rate, group in groups], fused=True)
+
+
 class Learner:
     checkpointed = ("updates", "replay", "targets", "critic_optimiser", "actor_optimiser")
 
@@ -23,15 +32,15 @@ class Learner:
         self.agent, self.replay, self.config, self.updates = agent, replay, agent.config, 0
         config, self.tasks = agent.config, agent.slice_of(0, agent.spaces.trained)
         self.targets = torch.nn.ModuleDict({"critics": EMA(agent.critics, decay=config.critic_decay)})
-        encoders = list(agent.context.parameters())
+        context, encoder = list(agent.context.parameters()), []
         if agent.encoder is not None:
             self.targets["encoder"] = EMA(agent.encoder, decay=config.encoder_decay)
-            encoders += agent.encoder.parameters()
+            encoder = list(agent.encoder.parameters())
         self._q_parameters = list(agent.critics.parameters())
-        self.critic_parameters = self._q_parameters + encoders
-        self.actor_parameters = list(agent.actor.parameters()) + encoders * config.actor_trains_encoders
+        self.critic_parameters = self._q_parameters + context + encoder
+        self.actor_parameters = list(agent.actor.parameters()) + (context + encoder) * config.actor_trains_encoders
         self.critic_optimiser, self.actor_optimiser = (
-            torch.optim.Adam(parameters, config.learning_rate, fused=True)
+            _adam(parameters, encoder, config)
             for parameters in (self.critic_parameters, [*self.actor_parameters, agent.log_temperatures])
         )
         self._task_gradients: Tensor | None = None
