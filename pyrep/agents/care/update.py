@@ -19,7 +19,7 @@ Rows = Callable[[slice], tuple[Tensor, ...]]
 
 
 def _adam(parameters: Sequence[Tensor], encoder: Sequence[Tensor], config: Config) -> torch.optim.Adam:
-    """One group for each rate, since each group is a launch of its own."""
+    """Neighbours with one rate share a group, since each group is a launch of its own."""
     own_rates = dict.fromkeys(encoder, config.encoder_learning_rate)
     groups = groupby(parameters, lambda parameter: own_rates.get(parameter) or config.learning_rate)
     return torch.optim.Adam([{"params": list(group), "lr": rate} for rate, group in groups], fused=True)
