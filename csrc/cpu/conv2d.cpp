@@ -19,6 +19,14 @@ bool reads_in_place(const Conv2d& op) {
   return op.planar && products < 256 * channels_last(op).image && !scattered;
 }
 
+// Whether forward takes dot products along the rows of each patch. Planes must be turned for it, which overlap repays.
+template <class Acc>
+bool is_narrow(const Conv2d& op) {
+  const bool overlapping = op.down.kernel * op.across.kernel >= 2.0 * op.down.stride * op.across.stride;
+  return !op.backward && (overlapping || !reads_in_place(op)) &&
+         dots_pay<Acc>(op.layer.width, op.down.kernel, op.across.kernel * op.channels);
+}
+
 // Many planes of a round size would crowd into a few sets of the first cache, so those are copied further apart.
 template <class Acc>
 ImageSteps planes(const Conv2d& op) {
@@ -41,14 +49,17 @@ class Part {
         parts_(parts),
         pixels_(op.down.outputs * op.across.outputs),
         image_size_(channels_last(op).image),
-        layout_(reads_in_place(op) ? planes<Acc>(op) : channels_last(op)),
+        narrow_(!kPaired && is_narrow<Acc>(op)),
+        in_place_(reads_in_place(op) && !narrow_),
+        layout_(in_place_ ? planes<Acc>(op) : channels_last(op)),
         chunk_(round_up(ceil_div(kChunkBytes, (image_size_ + pixels_ * layer_.width) * sizeof(Acc)), kPerWord)),
-        linear_(layer_, op.weight_dtype, 0, layer_.inputs, {.input_grad = !!op.x_grad, .transposed = !op.backward},
-                shared, own),
+        linear_(layer_, op.weight_dtype, 0, layer_.inputs,
+                {.input_grad = !!op.x_grad, .transposed = !op.backward && !narrow_, .plain = narrow_}, shared, own),
         images_(own, 1, chunk_ * layout_.image + kLanes<Acc>),
         out_(own, op.backward ? chunk_ * pixels_ : kTile, layer_.width),
         bias_(own, 1, layer_.width),
         steps_(own.take<Step>(larger(kTile, layer_.inputs))),
+        runs_(own.take<Run>(op.down.kernel)),
         taps_(own.take<int64_t>(op.across.kernel * op.channels)) {
     if (layer_.grads.weight) weight_grad_ = {own, round_up(layer_.inputs, kLanes<Acc>), layer_.width};
     if (op.x_grad) {
@@ -77,21 +88,26 @@ class Part {
         int64_t depth = 0, corners[kTile], outputs[kTile];
         // Offsets count from the first tap, since a corner may lie outside the images.
         int64_t origin = 0;
+        Run* end = runs_;
         window.for_each_run([&](int64_t in_image, int64_t in_kernel, int64_t size) {
-          if (depth == 0) origin = in_image;
-          for (int64_t i = 0; i < size; i += kPerWord)
+          if (end == runs_) origin = in_image;
+          *end++ = {in_kernel, in_image - origin, size};
+          for (int64_t i = 0; i < size && !narrow_; i += kPerWord)
             steps_[depth++] = {(in_image - origin + taps_[i]) / kPerWord, (in_kernel + i) / kPerWord * weight.row_step};
         });
         window.for_each_tile(
             images, kTile,
             [&](int64_t row, int64_t corner, int64_t output) {
-              corners[row] = depth ? (corner + origin) / kPerWord : 0;
+              corners[row] = end > runs_ ? (corner + origin) / kPerWord : 0;
               outputs[row] = first * pixels_ + output;
             },
             [&](int64_t count) {
               const auto start = Panels<Acc>::repeating(bias_[0]);
-              multiply<kPaired, Acc, true>(
-                  {count, layer_.width, depth, {x, 0, 0, corners, steps_}, weight, start, out_});
+              const auto patch = [x, &corners](int64_t row) { return x + corners[row]; };
+              if (narrow_) multiply_narrow(patch, count, linear_.plain(), runs_, end, start, out_, layer_.width);
+              else
+                multiply<kPaired, Acc, true>(
+                    {count, layer_.width, depth, {x, 0, 0, corners, steps_}, weight, start, out_});
               write_outputs(outputs, count);
             });
       });
@@ -131,7 +147,7 @@ class Part {
   }
 
   const Acc* widened_images(int64_t first, int64_t images) const {
-    if (op_.planar && !reads_in_place(op_)) {
+    if (op_.planar && !in_place_) {
       for (int64_t image = 0; image < images; ++image)
         tensor(op_.x).with_pointer((first + image) * image_size_, [&](const auto* planes) {
           read_planes(planes, op_.channels, image_size_ / op_.channels, images_[0] + image * image_size_);
@@ -239,11 +255,13 @@ class Part {
   const Layer& layer_;
   const Parts parts_;
   const int64_t pixels_, image_size_;
+  const bool narrow_, in_place_;
   const ImageSteps layout_;  // of the images that are multiplied
   const int64_t chunk_;
   Linear<Acc, kPaired> linear_;
   Rows<Acc> images_, out_, bias_;  // in backward, the last two hold gradients
   Step* const steps_;
+  Run* const runs_;
   int64_t* const taps_;  // where the values under one row of the kernel lie, from the first
   Rows<Acc> weight_grad_, patches_, picked_;
   PairScratch<Acc> scratch_;

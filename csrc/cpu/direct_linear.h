@@ -17,7 +17,7 @@ struct Matrix {
 template <class Acc>
 class DirectLinear {
   using V = Vec<Acc>;
-  static constexpr int kRows = 3, kColumns = 4;  // of a tile, whose columns are outputs or vectors
+  static constexpr int kRows = 3, kColumns = 4;  // of a tile of gradients, whose columns are vectors
   // Tiles go back to the same piece of a matrix while it is in the first cache. A piece is a band of rows
   // by a block of columns, or a tile's rows by a run.
   static constexpr int64_t kBand = 20 * kRows, kBlock = kColumns * kCacheLine / sizeof(Acc), kRun = 4096 / sizeof(Acc);
@@ -32,11 +32,20 @@ class DirectLinear {
   void forward(const Rows<Acc>& x, int64_t count, Panels<Acc> start, const Rows<Acc>& y, PairScratch<Acc>) const {
     share(layer_->width, kCacheLine / sizeof(Acc), count, [&](int64_t begin, int64_t end) {
       weight().with_pointer(first_column_, [&](const auto* weight) {
-        for (int64_t column = begin; column < end; column += kColumns)
-          for (int64_t first = 0; first < inputs_; first += kRun)
-            for (int64_t row = 0; row < count; row += kRows)
-              dot_tile<kRows>(weight, x.from(row), count - row, column, first,
-                              (first ? Panels<Acc>(y) : start).from(row, 0), y.from(row));
+        for (int64_t column = begin; column < end; column += kStreamed) {
+          decltype(weight) outputs[kStreamed];
+          for (int c = 0; c < kStreamed; ++c)
+            outputs[c] = weight + smaller(column + c, layer_->width - 1) * layer_->inputs;
+          for (int64_t first = 0; first < inputs_; first += kRun) {
+            const Run run{first, first, smaller(kRun, inputs_ - first)};
+            const Panels<Acc> from = first ? Panels<Acc>(y) : start;
+            // The last tile may reach into the padding.
+            for (int64_t row = 0; row < count; row += kHeld)
+              dot_tile(x.from(row), count - row, outputs, &run, &run + 1, [&](int r, int c, Acc product) PYREP_ALWAYS {
+                y[row + r][column + c] = product + (from.data ? from.data[(row + r) * from.row_step + column + c] : 0);
+              });
+          }
+        }
       });
     });
   }
@@ -126,34 +135,6 @@ class DirectLinear {
       tile.template operator()<kColumns>(begin, Whole{});
     for_each_vector<Acc>(begin, end,
                          [&](int64_t i, auto lanes) PYREP_ALWAYS { tile.template operator()<1>(i, lanes); });
-  }
-
-  // Rows of `x` against rows of the weight, with the lanes along the run of the sum from `first`.
-  template <int kCount, class T>
-  PYREP_ALWAYS void dot_tile(const T* weight, const Rows<Acc> x, int64_t rows, int64_t column, int64_t first,
-                             const Panels<Acc> start, const Rows<Acc> y) const {
-    if constexpr (kCount > 1)
-      if (rows < kCount) return dot_tile<kCount - 1>(weight, x, rows, column, first, start, y);
-    const T* from[kColumns];
-    for (int c = 0; c < kColumns; ++c) from[c] = weight + smaller(column + c, layer_->width - 1) * layer_->inputs;
-    V sums[kCount][kColumns] = {};
-    for_each_vector<Acc>(first, smaller(first + kRun, inputs_), [&](int64_t k, auto lanes) PYREP_ALWAYS {
-      V left[kCount];
-#pragma GCC unroll 3
-      for (int r = 0; r < kCount; ++r) left[r] = only(load(x[r] + k), lanes);
-#pragma GCC unroll 4
-      for (int c = 0; c < kColumns; ++c) {
-        const V right = load(from[c] + k, lanes);
-#pragma GCC unroll 3
-        for (int r = 0; r < kCount; ++r) sums[r][c] += left[r] * right;
-      }
-    });
-    // The last tile may reach into the padding.
-#pragma GCC unroll 3
-    for (int r = 0; r < kCount; ++r)
-#pragma GCC unroll 4
-      for (int c = 0; c < kColumns; ++c)
-        y[r][column + c] = sum_lanes<Acc>(sums[r][c]) + (start.data ? start.data[r * start.row_step + column + c] : 0);
   }
 
   const Layer* layer_ = nullptr;

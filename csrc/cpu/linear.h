@@ -2,6 +2,7 @@
 // The packed weights are shared by all parts. Each part sums a gradient of its own.
 #pragma once
 
+#include "cpu/dots.h"
 #include "cpu/sparse.h"
 #include "cpu/weight_rows.h"
 
@@ -26,6 +27,7 @@ struct LinearUses {
   bool forward = false, input_grad = false, weight_grad = false;
   bool x_is_sparser = false;  // than y_grad, as far as the caller knows
   bool transposed = false;    // the caller multiplies by transposed() itself
+  bool plain = false;         // or by plain()
 };
 
 template <class Acc, bool kPaired>
@@ -36,7 +38,10 @@ class Linear {
   Linear(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs, LinearUses uses, Arena& shared,
          Arena& own)
       : layer_(&layer), dtype_(dtype), first_column_(first_column), inputs_(inputs), width_(layer.width), uses_(uses) {
-    if (uses.forward || uses.transposed) transposed_ = {shared, words(inputs), width_};
+    // Blocks of one layer choose alike, so that a smaller one fits in the room of a larger.
+    uses_.plain |= uses.forward && !kPaired && dots_pay<Acc>(width_, 1, layer.inputs);
+    if (uses_.plain) plain_ = {shared, width_, inputs + kLanes<Acc>};
+    else if (uses.forward || uses.transposed) transposed_ = {shared, words(inputs), width_};
     if (uses.input_grad) weight_ = {shared, words(width_), inputs};
     // Only the left factor's zeros can be skipped, so then the weight's gradient is summed transposed.
     turned_ = uses.x_is_sparser && !kPaired && width_ >= RowProduct::kFewestColumns;
@@ -48,7 +53,7 @@ class Linear {
 
   // Packs this part's share of the weight.
   void prepare(const Parts& parts) const {
-    if (!transposed_.data && !uses_.input_grad) return;
+    if (!transposed_.data && !uses_.plain && !uses_.input_grad) return;
     const int64_t most_columns = larger(uses_.forward * width_, uses_.input_grad * inputs_);
     const bool may_skip = kSkipsZeros<kPaired, Acc> && most_columns >= RowProduct::kFewestColumns;
     for_each_band(parts, [&](int64_t first, int64_t count) {
@@ -61,16 +66,23 @@ class Linear {
       finite_bands_[first / kLanes<Acc>] = may_skip && all_finite(staging_, count, inputs_);
       if (uses_.input_grad) pack_across(staging_, count, weight_, words(first));
       if (transposed_.data) pack_transposed(first);
+      for (int64_t r = 0; uses_.plain && r < count; ++r)
+        __builtin_memcpy(plain_[first + r], staging_[r], inputs_ * sizeof(Acc));
     });
   }
 
   // y = start + x W^T
   void forward(const Rows<Acc>& x, int64_t count, Panels<Acc> start, const Rows<Acc>& y,
                PairScratch<Acc> scratch) const {
+    if (uses_.plain) {
+      const Run all{0, 0, inputs_};
+      return multiply_narrow([x](int64_t row) { return x[row]; }, count, plain_, &all, &all + 1, start, y, width_);
+    }
     multiply_by_weight({count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
   }
 
   const Panels<Acc>& transposed() const { return transposed_; }
+  const Rows<Acc>& plain() const { return plain_; }
 
   // x_grad = start + y_grad W, in all columns, or at least in those from `first` to `end`
   void input_gradient(const Rows<Acc>& y_grad, int64_t count, Panels<Acc> start, const Rows<Acc>& x_grad,
@@ -209,7 +221,7 @@ class Linear {
   bool* finite_bands_ = nullptr;
   Panels<Acc> transposed_, weight_, weight_grad_;
   WeightRows<Acc> rows_;
-  Rows<Acc> staging_;
+  Rows<Acc> plain_, staging_;
 };
 
 }  // namespace pyrep::PYREP_ISA

@@ -16,8 +16,8 @@ _FEW_OUTPUTS = 8
 # With fewer products in all, each extra torch op costs more than the best route gains.
 _TINY_PRODUCTS = 2**19
 
-_Route = Literal["pixels", "planes", "mirrored", "product", "torch"]
-"""The kernel, on an input that is channels last or contiguous; its transpose; a matrix per image; or `F.conv2d`."""
+_Route = Literal["pixels", "planes", "product", "torch"]
+"""The kernel, on an input that is channels last or contiguous; a matrix per image; or `F.conv2d`."""
 
 
 class _Plan(NamedTuple):
@@ -55,26 +55,27 @@ def plan_conv(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stri
     pixels = x.shape[0] * math.prod(output_sides(x.shape[2:], weight.shape[2:], stride, padding))
     if weights <= _CACHED_WEIGHTS and weights * pixels < _TINY_PRODUCTS:
         return _Plan(stride, padding, ("pixels", "planes"), is_bare=len(x) == 1 and min(weight.shape[2:]) <= 3)
-    return _Plan(stride, padding, _routes(x, weight, stride, padding, pixels), is_heavy=weights > _CACHED_WEIGHTS)
+    return _Plan(stride, padding, _routes(x, weight, stride, padding), is_heavy=weights > _CACHED_WEIGHTS)
 
 
-def _routes(x: Tensor, weight: Tensor, stride: Any, padding: Any, pixels: int) -> tuple[_Route, _Route]:
+def _routes(x: Tensor, weight: Tensor, stride: Any, padding: Any) -> tuple[_Route, _Route]:
     (outputs, channels, *kernel), area = weight.shape, x.shape[2] * x.shape[3]
     # bfloat16 multiplies pairs of channels, which planes keep apart.
     planes: _Route = "planes" if channels > 1 and x.dtype != torch.bfloat16 else "pixels"
-    if x.dtype != torch.float32:
-        return "pixels", planes
-    if (*kernel, *stride, *padding) == (1, 1, 1, 1, 0, 0):
+    if x.dtype == torch.float32 and (*kernel, *stride, *padding) == (1, 1, 1, 1, 0, 0):
         # Each image then has its own gradient of the weight, which should be no larger than the image.
         return "torch" if weight.numel() <= 16 else "pixels", "product" if outputs < area else planes
-    if not outputs <= _FEW_OUTPUTS <= channels:
-        return "pixels", planes
+    return "pixels", planes
+
+
+def mirroring_pays(dtype: torch.dtype, weight_shape: Any, stride: Any, padding: Any, pixels: int) -> bool:
+    """Whether `mirrored_backward` can serve a layer with this many output pixels in all, and is quicker."""
+    outputs, channels, *kernel = weight_shape
+    if dtype != torch.float32 or outputs > _FEW_OUTPUTS or outputs >= channels:
+        return False
     inputs = channels * math.prod(kernel)
-    can_mirror = stride == (1, 1) and all(padding[i] < kernel[i] for i in (0, 1))
-    if can_mirror and inputs >= 48 * outputs and inputs * pixels >= _TINY_PRODUCTS // 2:
-        return "mirrored", "mirrored"
-    # oneDNN is quicker where large images have patches that overlap, unless it must turn them first.
-    return "torch" if area >= 400 and kernel[0] > stride[0] else "pixels", planes
+    can_mirror = tuple(stride) == (1, 1) and all(padding[i] < kernel[i] for i in (0, 1))
+    return can_mirror and inputs > channels and inputs >= 16 * outputs and inputs * pixels >= _TINY_PRODUCTS // 2
 
 
 def output_sides(sides: Any, kernel: Any, stride: Any, padding: Any) -> list[int]:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyrep.ops._conv_routes import output_sides, plan_conv, route_for
+from pyrep.ops._conv_routes import mirroring_pays, output_sides, plan_conv, route_for
 from pyrep.ops._layer_op import LayerOp
-from pyrep.ops._mirrored_conv import mirrored_conv, mirrored_gradients
+from pyrep.ops._mirrored_conv import mirrored_backward
 from pyrep.ops._op import will_backward
 from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input, cast, in_input_dtype
@@ -33,8 +33,6 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, paddin
     if route == "torch" or (plan.is_bare and will_backward((x, weight, bias))):
         out = reference(x, weight, bias, stride=stride, padding=padding)
         return out.relu_() if relu else out
-    if route == "mirrored":
-        return mirrored_conv(x, weight, bias, padding, relu)
     if route == "product":
         return _mix_planes(x, weight, bias, relu)
     planar, planar_weight = route == "planes", weight.is_contiguous()
@@ -48,10 +46,7 @@ def gradients(
 ) -> tuple[Any, Tensor]:
     """Those of x and the weight, with no ReLU, for a backward pass of one's own. All are best channels last."""
     plan = planned(plan_conv, x, x, weight, None, stride, padding)
-    route = route_for(plan, x, False)
-    if route == "mirrored":
-        return mirrored_gradients(grad, x, weight, plan.padding, wants_x)
-    if route == "torch":
+    if route_for(plan, x, False) == "torch":
         geometry = plan.stride, plan.padding, (1, 1), False, (0, 0), 1
         return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (wants_x, True, False))[:2]
     grad, x, weight = (tensor.permute(0, 2, 3, 1) for tensor in (grad, x, weight))
@@ -97,6 +92,21 @@ class Conv2d(LayerOp):
         (x, weight, _), (stride, _, _, _, planar_weight, _) = tensors, options
         pixels = x.numel() // (weight.shape[1 if planar_weight else 3] * stride[0] * stride[1])
         return 2 * pixels * weight.numel()
+
+    def backward(
+        self, kernels: Any, context: int, grad: Tensor, tensors: Any, kept: Any, grads: Any, *options: Any
+    ) -> None:
+        stride, padding, _, planar, planar_weight, _ = options
+        weight = tensors[1].shape
+        channels, *kernel = weight[1:] if planar_weight else (weight[3], *weight[1:3])
+        if not mirroring_pays(grad.dtype, (weight[0], channels, *kernel), stride, padding, grad.numel() // weight[0]):
+            return super().backward(kernels, context, grad, tensors, kept, grads, *options)
+        x, weight, x_grad, weight_grad = (
+            tensor.permute(0, 2, 3, 1) if turn and tensor is not None else tensor
+            for tensor, turn in zip((*tensors[:2], *grads[:2]), (planar, planar_weight) * 2, strict=True)
+        )
+        grad = grad.where(kept[0], 0) if kept else grad
+        return mirrored_backward(kernels, context, grad, (x, weight), (x_grad, weight_grad, grads[2]), padding)
 
     def run_kernel(self, kernels: Any, arguments: Any, kept: Any, *options: Any) -> None:
         kernels.conv2d(*arguments, *options[:5], kept[0] if kept else None)

@@ -23,7 +23,7 @@ DIRECT = {
 WITH_OTHER_STEPS = {
     "mlp-wide": partial(s.mlp, 70, 600, ("600 bias tanh",)),
     "mlp-empty": partial(s.mlp, 0),
-    "conv2d-mirrored": partial(s.conv2d, 9, 35, 11, 2, 3),
+    "conv2d-narrow": partial(s.conv2d, 9, 35, 11, 2, 3),
     "conv2d-product": partial(s.conv2d, 9, 35, 21, 40, 1, relu=True),
 }
 EVERY = DIRECT | WITH_OTHER_STEPS

@@ -35,6 +35,8 @@ CASES = [
     partial(s.mlp, 1, 1, ("1 bias silu",)),
     partial(s.mlp, 0),
     partial(s.mlp, 330, 400, ("1 bias silu", "4")),
+    partial(s.mlp, 131, 203, ("4 bias silu", "90 bias silu", "7 bias")),  # these two take dot products
+    partial(s.mlp, 66, 15011, ("18 bias",)),
     partial(s.mlp, 130, 5, ("20 bias silu", "33 tanh", "17 bias norm elu", "2")),
     partial(s.mlp, 5, 451, ("301 bias silu", "3 bias")),
     partial(s.mlp, 65, 451, ("601 bias silu",)),
@@ -59,6 +61,8 @@ CASES = [
     partial(s.conv2d, 2, 70, 19, 1, 4, padding=2),
     partial(s.conv2d, 2, 70, 9, 1, 2, padding=2),
     partial(s.conv2d, 3, 130, 17, 9, 3, stride=2),  # whose planes are turned, in several runs
+    partial(s.conv2d, 2, 43, 11, 4, 7, stride=(2, 1), padding=(8, 3), relu=True),  # dot products, in several blocks
+    partial(s.conv2d, 3, 7, 13, 2, 5, padding=4, relu=True),
     *[partial(s.conv2d, 2, 9, 6, 3, 1, **option) for option in [{"stride": (1, 2)}, {"padding": (0, 1)}]],
     partial(s.frame_maps, 2, 6, 20, 33, 9, 5, 4),
     *[partial(s.frame_maps, *sizes) for sizes in [(1, 1, 3, 1, 7, 3, 100), (4, 3, 5, 17, 1, 1, 0)]],
@@ -144,7 +148,9 @@ def test_convolution_without_a_bias(outputs, kernel, backend):
 
 
 @pytest.mark.parametrize("wants_x", [False, True])
-@pytest.mark.parametrize("sizes", [(3, 9, 6, 11), (3, 32, 19, 5), (3, 9, 30, 4)], ids=["kernel", "mirrored", "torch"])
+@pytest.mark.parametrize(
+    "sizes", [(3, 9, 6, 11), (3, 32, 19, 5), (1, 180, 4, 180)], ids=["kernel", "mirrored", "torch"]
+)
 @pytest.mark.usefixtures("nothing_is_tiny")
 def test_a_convolutions_gradients_without_autograd(sizes, wants_x):
     x, weight, _ = s.conv2d(*sizes).channels_last().to(torch.float32).tensors
@@ -162,7 +168,7 @@ def test_a_convolutions_gradients_without_autograd(sizes, wants_x):
     [
         ((1, 3, 6, 19), None),
         ((2, 3, 6, 19), "conv2d"),
-        ((4, 32, 20, 3), "transposed_conv"),
+        ((4, 32, 20, 3), "conv2d"),
         ((7, 180, 4, 180), None),
         ((8, 180, 4, 180), "conv2d"),
     ],
@@ -173,6 +179,14 @@ def test_the_route_of_a_convolution(sizes, kernel, threads):
         assert s.conv2d(*sizes).to(torch.float32).excess() <= 1
     ran = {event.name for event in trace.events() if event.name.startswith("pyrep::")}
     assert ran == ({f"pyrep::{kernel}", f"pyrep::{kernel}_backward"} if kernel else set())
+
+
+@pytest.mark.parametrize(("outputs", "stride", "mirrored"), [(3, 1, True), (9, 1, False), (3, 2, False)])
+def test_backward_is_mirrored_only_for_few_outputs_at_stride_one(outputs, stride, mirrored):
+    with torch.profiler.profile() as trace:
+        results = (sample := s.conv2d(16, 32, 20, outputs, stride=stride).to(torch.float32)).results()
+    assert sample.excess(results) <= 1
+    assert any(event.name == "aten::flip" for event in trace.events()) == mirrored
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "edge" in case.func.__name__][::3], ids=case_id)
@@ -223,6 +237,7 @@ def test_batch_hinge_past_one_block_of_keys(dim, backend):
         partial(s.conv2d, 9, 16, 12, 40, padding=1, relu=True),
         partial(s.conv2d, 2, 16, 23, 40, padding=3, relu=True),
         partial(s.conv2d, 1, 5, 140, 9, stride=2, padding=1),
+        partial(s.conv2d, 2, 21, 70, 2, 5, padding=2),
         partial(s.edge_network, 1, 3, 150, ("310 bias silu", "299 bias")),
         partial(s.count_closer, 3, 1500, 70),
         partial(s.frame_maps, 11, 2, 30, 24),
