@@ -21,10 +21,12 @@ bool reads_in_place(const Conv2d& op) {
 
 // Whether forward takes dot products along the rows of each patch. Planes must be turned for it, which overlap repays.
 template <class Acc>
-bool is_narrow(const Conv2d& op) {
+bool takes_dots(const Conv2d& op) {
   const bool overlapping = op.down.kernel * op.across.kernel >= 2.0 * op.down.stride * op.across.stride;
+  const bool saves_packing = WeightRows<Acc>(op.layer, op.weight_dtype, 0, op.layer.inputs).in_place().data;
+  const int64_t pixels = op.batch * op.down.outputs * op.across.outputs;
   return !op.backward && (overlapping || !reads_in_place(op)) &&
-         dots_pay<Acc>(op.layer.width, op.down.kernel, op.across.kernel * op.channels);
+         dots_pay<Acc>(op.layer.width, op.down.kernel, op.across.kernel * op.channels, saves_packing * pixels);
 }
 
 // Many planes of a round size would crowd into a few sets of the first cache, so those are copied further apart.
@@ -49,12 +51,12 @@ class Part {
         parts_(parts),
         pixels_(op.down.outputs * op.across.outputs),
         image_size_(channels_last(op).image),
-        narrow_(!kPaired && is_narrow<Acc>(op)),
-        in_place_(reads_in_place(op) && !narrow_),
+        dots_(!kPaired && takes_dots<Acc>(op)),
+        in_place_(reads_in_place(op) && !dots_),
         layout_(in_place_ ? planes<Acc>(op) : channels_last(op)),
         chunk_(round_up(ceil_div(kChunkBytes, (image_size_ + pixels_ * layer_.width) * sizeof(Acc)), kPerWord)),
         linear_(layer_, op.weight_dtype, 0, layer_.inputs,
-                {.input_grad = !!op.x_grad, .transposed = !op.backward && !narrow_, .plain = narrow_}, shared, own),
+                {.input_grad = !!op.x_grad, .transposed = !op.backward && !dots_, .plain = dots_}, shared, own),
         images_(own, 1, chunk_ * layout_.image + kLanes<Acc>),
         out_(own, op.backward ? chunk_ * pixels_ : kTile, layer_.width),
         bias_(own, 1, layer_.width),
@@ -92,7 +94,7 @@ class Part {
         window.for_each_run([&](int64_t in_image, int64_t in_kernel, int64_t size) {
           if (end == runs_) origin = in_image;
           *end++ = {in_kernel, in_image - origin, size};
-          for (int64_t i = 0; i < size && !narrow_; i += kPerWord)
+          for (int64_t i = 0; i < size && !dots_; i += kPerWord)
             steps_[depth++] = {(in_image - origin + taps_[i]) / kPerWord, (in_kernel + i) / kPerWord * weight.row_step};
         });
         window.for_each_tile(
@@ -104,7 +106,7 @@ class Part {
             [&](int64_t count) {
               const auto start = Panels<Acc>::repeating(bias_[0]);
               const auto patch = [x, &corners](int64_t row) { return x + corners[row]; };
-              if (narrow_) multiply_narrow(patch, count, linear_.plain(), runs_, end, start, out_, layer_.width);
+              if (dots_) multiply_by_dots(patch, count, linear_.plain(), runs_, end, start, out_, layer_.width);
               else
                 multiply<kPaired, Acc, true>(
                     {count, layer_.width, depth, {x, 0, 0, corners, steps_}, weight, start, out_});
@@ -255,7 +257,7 @@ class Part {
   const Layer& layer_;
   const Parts parts_;
   const int64_t pixels_, image_size_;
-  const bool narrow_, in_place_;
+  const bool dots_, in_place_;
   const ImageSteps layout_;  // of the images that are multiplied
   const int64_t chunk_;
   Linear<Acc, kPaired> linear_;

@@ -13,7 +13,6 @@ struct Run {
 };
 
 // Calls write(h, s, product) for up to kHeld rows of `held` against each of `streamed`.
-// Up to a vector past the end of a run is read in `held`, but nothing in `streamed`.
 template <int kCount = kHeld, class Acc, class T, class Write>
 PYREP_INLINE void dot_tile(const Rows<Acc> held, int64_t count, const T* const (&streamed)[kStreamed], const Run* runs,
                            const Run* end, Write write) {
@@ -24,7 +23,7 @@ PYREP_INLINE void dot_tile(const Rows<Acc> held, int64_t count, const T* const (
     for_each_vector<Acc>(0, runs->size, [&, run = *runs](int64_t k, auto lanes) PYREP_ALWAYS {
       Vec<Acc> left[kCount];
 #pragma GCC unroll 3
-      for (int h = 0; h < kCount; ++h) left[h] = only(load(held[h] + run.held + k), lanes);
+      for (int h = 0; h < kCount; ++h) left[h] = load(held[h] + run.held + k, lanes);
 #pragma GCC unroll 4
       for (int s = 0; s < kStreamed; ++s) {
         const Vec<Acc> right = load(streamed[s] + run.streamed + k, lanes);
@@ -38,20 +37,22 @@ PYREP_INLINE void dot_tile(const Rows<Acc> held, int64_t count, const T* const (
     for (int s = 0; s < kStreamed; ++s) write(h, s, sum_lanes<Acc>(sums[h][s]));
 }
 
-// Whether `multiply_narrow` should beat the matrix tile, on a sum of `runs` stretches of `size` terms.
+// Whether `multiply_by_dots` should beat the matrix tile, on a sum of `runs` stretches of `size` terms.
+// Where it saves packing the weight, `rows` is how many would share that cost.
 template <class Acc>
-bool dots_pay(int64_t width, int64_t runs, int64_t size) {
+bool dots_pay(int64_t width, int64_t runs, int64_t size, int64_t rows = 0) {
   // In tenths of a cycle for a row. A tile that is one vector wide waits for its loads.
   const int64_t vectors = ceil_div(width, kLanes<Acc>), ragged = size % kLanes<Acc> != 0;
   const int64_t tile = runs * size * (5 * vectors + 2 * (vectors % kTileVectors == 1));
-  return 6 * larger(width, 2) * (runs * (ceil_div(size, kLanes<Acc>) + ragged) + 8) < tile;
+  const int64_t packing = rows ? 5 * runs * size * width / round_up(rows, kStreamed) : 0;
+  return 6 * larger(width, 2) * (runs * (ceil_div(size, kLanes<Acc>) + ragged) + 8) < tile + packing;
 }
 
 // y[r] = start[r] + weight x_row(r), for `count` rows
 template <class Acc, class XRow>
-__attribute__((noinline)) static void multiply_narrow(XRow x_row, int64_t count, const Rows<Acc> weight,
-                                                      const Run* runs, const Run* end, const Panels<Acc> start,
-                                                      const Rows<Acc> y, int64_t width) {
+__attribute__((noinline)) static void multiply_by_dots(XRow x_row, int64_t count, const Rows<Acc> weight,
+                                                       const Run* runs, const Run* end, const Panels<Acc> start,
+                                                       const Rows<Acc> y, int64_t width) {
   constexpr int64_t kCachedTerms = 2048 / sizeof(Acc);
   for (int64_t row = 0; row < count; ++row)
     for (int64_t i = 0; i < width; i += kLanes<Acc>)

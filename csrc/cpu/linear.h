@@ -38,22 +38,23 @@ class Linear {
   Linear(const Layer& layer, DType dtype, int64_t first_column, int64_t inputs, LinearUses uses, Arena& shared,
          Arena& own)
       : layer_(&layer), dtype_(dtype), first_column_(first_column), inputs_(inputs), width_(layer.width), uses_(uses) {
+    rows_ = {layer, dtype, first_column, inputs};
     // Blocks of one layer choose alike, so that a smaller one fits in the room of a larger.
     uses_.plain |= uses.forward && !kPaired && dots_pay<Acc>(width_, 1, layer.inputs);
-    if (uses_.plain) plain_ = {shared, width_, inputs + kLanes<Acc>};
+    copies_plain_ = uses_.plain && !rows_.in_place().data;
+    if (uses_.plain) plain_ = copies_plain_ ? Rows<Acc>(shared, width_, inputs) : rows_.in_place();
     else if (uses.forward || uses.transposed) transposed_ = {shared, words(inputs), width_};
     if (uses.input_grad) weight_ = {shared, words(width_), inputs};
     // Only the left factor's zeros can be skipped, so then the weight's gradient is summed transposed.
     turned_ = uses.x_is_sparser && !kPaired && width_ >= RowProduct::kFewestColumns;
     if (uses.weight_grad) weight_grad_ = {own, turned_ ? round_up(inputs, kLanes<Acc>) : width_, gradient_columns()};
     finite_bands_ = shared.take<bool>(bands());
-    rows_ = {layer, dtype, first_column, inputs};
     staging_ = {own, kLanes<Acc> + 1, inputs};  // with room to reach past the last
   }
 
   // Packs this part's share of the weight.
   void prepare(const Parts& parts) const {
-    if (!transposed_.data && !uses_.plain && !uses_.input_grad) return;
+    if (!transposed_.data && !copies_plain_ && !uses_.input_grad) return;
     const int64_t most_columns = larger(uses_.forward * width_, uses_.input_grad * inputs_);
     const bool may_skip = kSkipsZeros<kPaired, Acc> && most_columns >= RowProduct::kFewestColumns;
     for_each_band(parts, [&](int64_t first, int64_t count) {
@@ -66,7 +67,7 @@ class Linear {
       finite_bands_[first / kLanes<Acc>] = may_skip && all_finite(staging_, count, inputs_);
       if (uses_.input_grad) pack_across(staging_, count, weight_, words(first));
       if (transposed_.data) pack_transposed(first);
-      for (int64_t r = 0; uses_.plain && r < count; ++r)
+      for (int64_t r = 0; copies_plain_ && r < count; ++r)
         __builtin_memcpy(plain_[first + r], staging_[r], inputs_ * sizeof(Acc));
     });
   }
@@ -76,7 +77,7 @@ class Linear {
                PairScratch<Acc> scratch) const {
     if (uses_.plain) {
       const Run all{0, 0, inputs_};
-      return multiply_narrow([x](int64_t row) { return x[row]; }, count, plain_, &all, &all + 1, start, y, width_);
+      return multiply_by_dots([x](int64_t row) { return x[row]; }, count, plain_, &all, &all + 1, start, y, width_);
     }
     multiply_by_weight({count, width_, words(inputs_), along(x, count, scratch.left), transposed_, start, y});
   }
@@ -217,7 +218,7 @@ class Linear {
   DType dtype_{};
   int64_t first_column_ = 0, inputs_ = 0, width_ = 0;
   LinearUses uses_{};
-  bool turned_ = false, begun_ = false;
+  bool copies_plain_ = false, turned_ = false, begun_ = false;
   bool* finite_bands_ = nullptr;
   Panels<Acc> transposed_, weight_, weight_grad_;
   WeightRows<Acc> rows_;

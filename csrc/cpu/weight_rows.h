@@ -23,6 +23,16 @@ class WeightRows {
                         [&](const auto* from) { read_planes(from, layer_->planes, inputs_ / layer_->planes, to); });
   }
 
+  // The weight itself, or no rows if it must be read into another type or order.
+  Rows<Acc> in_place() const {
+    Rows<Acc> rows;
+    if (has_planes_ || size_of(dtype_) != sizeof(Acc)) return rows;
+    rows.data = static_cast<Acc*>(layer_->values.weight) + first_column_;
+    rows.width = inputs_;
+    rows.step = layer_->inputs;
+    return rows;
+  }
+
   void prefetch(int64_t row) const { Tensor<Acc>{layer_->values.weight, dtype_}.prefetch(offset(row), inputs_); }
 
   // Up to a vector past the end of `from` is read.

@@ -15,6 +15,10 @@ _CACHED_WEIGHTS, _MOST_WEIGHTS, _IMAGES_PER_THREAD = 2**18, 2**20, 4
 _FEW_OUTPUTS = 8
 # With fewer products in all, each extra torch op costs more than the best route gains.
 _TINY_PRODUCTS = 2**19
+# torch skips oneDNN for one image of up to this many values, unless both sides of the kernel are over 3.
+_BARE_VALUES = 20480
+# Over so few pixels, turning a contiguous weight channels last takes longer than torch's whole bare call.
+_FEW_PIXELS = 16
 
 _Route = Literal["pixels", "planes", "product", "torch"]
 """The kernel, on an input that is channels last or contiguous; a matrix per image; or `F.conv2d`."""
@@ -25,8 +29,8 @@ class _Plan(NamedTuple):
     padding: tuple[int, ...]
     routes: tuple[_Route, _Route]
     """For an input that is not contiguous, and for one that is."""
-    is_bare: bool = False
-    """Whether torch skips oneDNN for it, and takes less time than an autograd function in Python."""
+    trains_in_torch: bool = False
+    """Whether torch is quicker when gradients follow. The kernel gives one image's backward pass to one thread."""
     is_heavy: bool = False
     """Whether the weights leave the cache."""
 
@@ -53,9 +57,14 @@ def plan_conv(x: Tensor, like: Tensor, weight: Tensor, bias: Tensor | None, stri
     if not 0 < weights <= (_CACHED_WEIGHTS if weight.shape[2:] == (1, 1) else _MOST_WEIGHTS):
         return _Plan(stride, padding, ("torch", "torch"))
     pixels = x.shape[0] * math.prod(output_sides(x.shape[2:], weight.shape[2:], stride, padding))
-    if weights <= _CACHED_WEIGHTS and weights * pixels < _TINY_PRODUCTS:
-        return _Plan(stride, padding, ("pixels", "planes"), is_bare=len(x) == 1 and min(weight.shape[2:]) <= 3)
-    return _Plan(stride, padding, _routes(x, weight, stride, padding), is_heavy=weights > _CACHED_WEIGHTS)
+    is_heavy, is_large = weights > _CACHED_WEIGHTS, weights >= _CACHED_WEIGHTS // 4
+    is_bare = len(x) == 1 and min(weight.shape[2:]) <= 3 and x.numel() <= _BARE_VALUES
+    routes: tuple[_Route, _Route] = "pixels", "planes"
+    if is_bare and is_large and pixels <= _FEW_PIXELS and weight.shape[2:] != (1, 1):
+        routes = "pixels", "torch"
+    elif is_heavy or weights * pixels >= _TINY_PRODUCTS:
+        routes = _routes(x, weight, stride, padding)
+    return _Plan(stride, padding, routes, is_bare or (len(x) == 1 and is_large), is_heavy)
 
 
 def _routes(x: Tensor, weight: Tensor, stride: Any, padding: Any) -> tuple[_Route, _Route]:

@@ -30,7 +30,7 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, paddin
         weight, bias = cast(weight, like.dtype), cast(bias, like.dtype)
     plan = planned(plan_conv, x, like, weight, bias, stride, padding)
     stride, padding, route = plan.stride, plan.padding, route_for(plan, x, x.is_contiguous())
-    if route == "torch" or (plan.is_bare and will_backward((x, weight, bias))):
+    if route == "torch" or (plan.trains_in_torch and will_backward((x, weight, bias))):
         out = reference(x, weight, bias, stride=stride, padding=padding)
         return out.relu_() if relu else out
     if route == "product":

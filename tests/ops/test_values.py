@@ -63,6 +63,7 @@ CASES = [
     partial(s.conv2d, 3, 130, 17, 9, 3, stride=2),  # whose planes are turned, in several runs
     partial(s.conv2d, 2, 43, 11, 4, 7, stride=(2, 1), padding=(8, 3), relu=True),  # dot products, in several blocks
     partial(s.conv2d, 3, 7, 13, 2, 5, padding=4, relu=True),
+    partial(s.conv2d, 2, 51, 3, 70, 3, stride=2, padding=1),  # and over too few pixels to repay packing the weight
     *[partial(s.conv2d, 2, 9, 6, 3, 1, **option) for option in [{"stride": (1, 2)}, {"padding": (0, 1)}]],
     partial(s.frame_maps, 2, 6, 20, 33, 9, 5, 4),
     *[partial(s.frame_maps, *sizes) for sizes in [(1, 1, 3, 1, 7, 3, 100), (4, 3, 5, 17, 1, 1, 0)]],
@@ -167,6 +168,9 @@ def test_a_convolutions_gradients_without_autograd(sizes, wants_x):
     ("sizes", "kernel"),
     [
         ((1, 3, 6, 19), None),
+        ((1, 64, 7, 64), None),
+        ((1, 64, 9, 64, 5), None),
+        ((1, 3, 84, 32), "conv2d"),
         ((2, 3, 6, 19), "conv2d"),
         ((4, 32, 20, 3), "conv2d"),
         ((7, 180, 4, 180), None),
