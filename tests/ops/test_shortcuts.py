@@ -19,11 +19,11 @@ DIRECT = {
     "conv2d": partial(s.conv2d, stride=2, padding=(0, 1), relu=True),
     "conv2d-winograd": lambda: s.conv2d(9, 35, 11, 40, 3, padding=1).channels_last(),
     "conv2d-turned": partial(s.conv2d, 9, 35, 11, 40, 3),
+    "conv2d-narrow": partial(s.conv2d, 9, 35, 11, 3, 3),
 }
 WITH_OTHER_STEPS = {
     "mlp-wide": partial(s.mlp, 70, 600, ("600 bias tanh",)),
     "mlp-empty": partial(s.mlp, 0),
-    "conv2d-narrow": partial(s.conv2d, 9, 35, 11, 2, 3),
     "conv2d-product": partial(s.conv2d, 9, 35, 21, 40, 1, relu=True),
 }
 EVERY = DIRECT | WITH_OTHER_STEPS

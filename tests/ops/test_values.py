@@ -204,6 +204,7 @@ def test_recomputing_the_edges_matches_too(case, backend, monkeypatch):
     [
         *(partial(make) for make in s.SAMPLES.values() if make().differentiable),
         *(partial(s.conv2d, 9, 35, 11, outputs) for outputs in (2, 40)),
+        partial(s.conv2d, 16, 32, 20, 3),  # mirrored
     ],
     ids=case_id,
 )
