@@ -14,28 +14,26 @@ py::object signature(PyObject* arguments) {
   return found.add(arguments) ? py::object(py::bytes(found.bytes)) : py::none();
 }
 
-// The call's signature and its tensors, or None if it cannot take a shortcut.
-py::object call_without_gradients(PyObject* arguments, bool grad_enabled) {
+// The call's signature, its tensors and whether any wants a gradient. None if it cannot take a shortcut.
+py::object describe_call(PyObject* arguments, bool grad_enabled) {
   std::vector<PyObject*> tensors;
   Signature found(tensors, grad_enabled);
   if (!found.add(arguments)) return py::none();
   py::tuple listed(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) listed[i] = py::handle(tensors[i]);
-  return py::make_tuple(py::bytes(found.bytes), listed);
+  return py::make_tuple(py::bytes(found.bytes), listed, found.wants_grad);
 }
 
-// function(*arguments), and a shortcut to it or None.
-py::tuple find_shortcut(const py::function& function, const py::tuple& arguments, std::vector<PyObject*> tensors) {
+// compute(), and a shortcut to it or None.
+py::tuple find_shortcut(const py::function& compute, const py::tuple& inputs) {
   Shortcut shortcut;
-  const py::object result = (Shortcut::Listening(shortcut), function(*arguments));
-  return py::make_tuple(result, shortcut.bind(tensors, result.ptr()) ? py::cast(shortcut) : py::none());
+  const py::list results = (Shortcut::Listening(shortcut), compute());
+  return py::make_tuple(results, shortcut.bind(inputs, results) ? py::cast(std::move(shortcut)) : py::none());
 }
 
-bool run_shortcut(const Shortcut& shortcut, const py::tuple& inputs, PyObject* out, int threads,
-                  py::function allocate) {
-  PyObject** const first = PySequence_Fast_ITEMS(inputs.ptr());
+py::object run_shortcut(const Shortcut& shortcut, const py::tuple& inputs, int threads, py::function allocate) {
   bound::WorkspaceOwner owner{std::move(allocate), {}};
-  return shortcut.run({first, inputs.size()}, out, threads, {bound::WorkspaceOwner::take, &owner});
+  return shortcut.run(inputs, threads, {bound::WorkspaceOwner::take, &owner});
 }
 
 bool has_lost_storage(PyObject* object) {
@@ -68,6 +66,7 @@ void find_torch() {
            PyUnicode_InternFromString("nbytes"),
            PyUnicode_InternFromString("storage_offset"),
            PyUnicode_InternFromString("requires_grad"),
+           PyUnicode_InternFromString("new_empty_strided"),
            py::object(module.attr("Tensor").attr("is_neg")).release().ptr()};
   require(torch.exchange->major == 1 && torch.exchange->view_of_object, "this torch does not offer DLPack 1.x views");
 }
@@ -86,7 +85,7 @@ PYBIND11_MODULE(_native, module) {
   });
   py::class_<EmaPlan>(module, "EmaPlan", py::module_local()).def(py::init<bool>());
   py::class_<Shortcut>(module, "Shortcut", py::module_local()).def("run", run_shortcut);
-  module.def("call_without_gradients", call_without_gradients);
+  module.def("describe_call", describe_call);
   module.def("find_shortcut", find_shortcut);
   module.def("dicts_hold", bound::dicts_hold);
   module.def("signature", signature);

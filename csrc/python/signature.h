@@ -11,9 +11,10 @@ namespace pyrep {
 class Signature {
  public:
   std::string bytes;
+  bool wants_grad = false;
 
   Signature() { bytes.reserve(1024); }
-  // Also covers strides, and takes only tensors on the CPU that want no gradient. It lists them.
+  // Also covers strides and who wants a gradient, and takes only tensors on the CPU. It lists them.
   Signature(std::vector<PyObject*>& tensors, bool grad_enabled) : Signature() {
     tensors_ = &tensors;
     grad_enabled_ = grad_enabled;
@@ -46,7 +47,6 @@ class Signature {
   static constexpr int kMostDepth = 4;  // a list may hold itself
 
   bool add_tensor(PyObject* object) {
-    if (grad_enabled_ && Owned(PyObject_GetAttr(object, torch.requires_grad)).object == Py_True) return false;
     DLTensor raw;
     if (torch.exchange->view_of_object(object, &raw)) return give_up();  // sparse, nested, meta or wrapped
     const int32_t kind[] = {raw.device_type, raw.device, raw.code, raw.bits, raw.lanes, raw.ndim};
@@ -54,7 +54,9 @@ class Signature {
     put(raw.shape, raw.ndim * sizeof *raw.shape);
     if (!tensors_) return fits_its_storage(object, raw);  // a shortcut checks this as it runs
     tensors_->push_back(object);
-    return raw.device_type == kDLPackCpu && put(raw.strides, raw.ndim * sizeof *raw.strides);
+    const bool wants = grad_enabled_ && Owned(PyObject_GetAttr(object, torch.requires_grad)).object == Py_True;
+    wants_grad |= wants;
+    return raw.device_type == kDLPackCpu && put(wants) && put(raw.strides, raw.ndim * sizeof *raw.strides);
   }
 
   static bool give_up() {

@@ -40,8 +40,8 @@ constexpr int32_t kDLPackCuda = 2;
 struct Torch {
   PyTypeObject *tensor, *parameter;
   const DLPackExchange* exchange;
-  PyObject *untyped_storage, *nbytes, *storage_offset, *requires_grad;  // attributes' names
-  PyObject* is_neg;                                                     // the method itself
+  PyObject *untyped_storage, *nbytes, *storage_offset, *requires_grad, *new_empty_strided;  // attributes' names
+  PyObject* is_neg;                                                                         // the method itself
 };
 inline Torch torch;
 

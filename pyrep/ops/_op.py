@@ -10,6 +10,7 @@ A call takes one of four routes:
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -23,6 +24,8 @@ from torch.autograd import Function, forward_ad
 
 from pyrep.ops import _backend
 from pyrep.ops._checks import check_storage
+from pyrep.ops._last_step import Step, heard_steps
+from pyrep.ops._repeated_op import RepeatedOp
 
 Tensors = Sequence[Tensor | None]
 Options = tuple[Any, ...]
@@ -138,7 +141,7 @@ class Op(ABC):
             f"{self.name}_backward",
             f"Tensor grad, Tensor?[] tensors, Tensor[] kept, bool[] needs{options}",
             lambda grad, tensors, kept, needs, *options: _present(
-                self.run_backward(grad, tensors, kept, needs, options)
+                self.run_backward(dense(grad), tensors, kept, needs, options)
             ),
             lambda grad, tensors, kept, needs, *options: [t.new_empty(t.shape) for t in compress(tensors, needs)],
         )
@@ -163,7 +166,10 @@ class Op(ABC):
                 return self.reference(tensors, *options)
         elif unobserved() and _all_plain(tensors) and not tensors[0].is_meta:
             if self.differentiable and _wants_grad(tensors):
-                return self._apply_eagerly(self, options, *tensors)
+                result = self._apply_eagerly(self, options, *tensors)
+                if (steps := heard_steps.get()) is not None:
+                    steps.append(Step(partial(self._apply_eagerly, RepeatedOp(self), options), tensors, result))
+                return result
             return self.run(tensors, options)[0]
         elif _needs_reference(tensors):
             return self.reference(tensors, *options)
@@ -195,10 +201,11 @@ class Op(ABC):
         return outputs
 
     def run_backward(self, grad: Tensor, tensors: Any, kept: Any, needs: Sequence[bool], options: Options) -> Tensors:
+        """`grad` is dense."""
         kernels, context = _backend.kernels_for(tensors[0])
         tensors = _all_dense(tensors)
         grads = [torch.empty_like(tensor) if needs[i] else None for i, tensor in enumerate(tensors)]
-        self.backward(kernels, context, dense(grad), tensors, [t.contiguous() for t in kept], grads, *options)
+        self.backward(kernels, context, grad, tensors, [t.contiguous() for t in kept], grads, *options)
         return grads
 
     def reference_backward(self, grad: Tensor, tensors: Tensors, needs: Sequence[bool], options: Options) -> Any:
@@ -233,7 +240,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if grad is None:
         grads = _spread([], [False] * len(needs))
     elif not torch.is_grad_enabled() and unobserved() and _all_plain((grad, *saved)) and _is_real(grad):
-        grads = op.run_backward(grad, tensors, kept, needs, options)
+        grads = op.run_backward(dense(grad), tensors, kept, needs, options)
     elif _needs_reference([grad]):
         grads = _spread(op.reference_backward(grad, tensors, needs, options), needs)
     else:

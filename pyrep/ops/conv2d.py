@@ -1,5 +1,6 @@
 """A convolution with its bias and ReLU, for the small images and layers of RL."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from pyrep.ops._mirrored_conv import mirrored_backward
 from pyrep.ops._op import will_backward
 from pyrep.ops._plans import planned
 from pyrep.ops._precision import autocast_input, cast, in_input_dtype
-from pyrep.ops._shortcuts import by_shortcut
+from pyrep.ops._shortcuts import as_last_step, by_shortcut
 
 Pair = int | tuple[int, ...]
 
@@ -31,8 +32,7 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, paddin
     plan = planned(plan_conv, x, like, weight, bias, stride, padding)
     stride, padding, route = plan.stride, plan.padding, route_for(plan, x, x.is_contiguous())
     if route == "torch" or (plan.trains_in_torch and will_backward((x, weight, bias))):
-        out = reference(x, weight, bias, stride=stride, padding=padding)
-        return out.relu_() if relu else out
+        return as_last_step(partial(_in_torch, stride, padding, relu), x, weight, bias)
     if route == "product":
         return _mix_planes(x, weight, bias, relu)
     planar, planar_weight = route == "planes", weight.is_contiguous()
@@ -53,6 +53,11 @@ def gradients(
     options = plan.stride, plan.padding, False, False, False, False
     grads = _op.registered_backward(grad, [x, weight, None], [], [wants_x, True, False], *options)
     return grads[0].permute(0, 3, 1, 2) if wants_x else None, grads[-1].permute(0, 3, 1, 2)
+
+
+def _in_torch(stride: Pair, padding: Pair, relu: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = F.conv2d(*in_input_dtype(x, weight, bias), stride, padding)
+    return out.relu_() if relu else out
 
 
 def _mix_planes(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:

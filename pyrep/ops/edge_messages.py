@@ -53,7 +53,7 @@ def edge_messages(
     false, an object neither sends nor receives.
     """
     layers = _classic_layers(w1, b1, w2, b2, ln_weight, ln_bias, w3, b3, eps)
-    return by_shortcut(_network, z, layers, mask, "sum", True)
+    return by_shortcut(_network, z, mask, layers, "sum", True)
 
 
 def edge_network(
@@ -61,12 +61,12 @@ def edge_network(
 ) -> Tensor:
     """`edge_messages` for any MLP, given as layers. "mean" divides by each receiver's number of senders."""
     check_choice("aggregate", aggregate, ("sum", "mean"))
-    return by_shortcut(_network, z, layers, mask, aggregate, False)
+    return by_shortcut(_network, z, mask, layers, aggregate, False)
 
 
 def mlp(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     """The layers applied to each row of [..., D], a cache-sized tile of rows at a time."""
-    return by_shortcut(_network, x, layers, None, None, False)
+    return by_shortcut(_network, x, None, layers, None, False)
 
 
 def edge_messages_reference(
@@ -120,7 +120,7 @@ class _Plan(NamedTuple):
 
 
 def _network(
-    x: Tensor, layers: Sequence[Layer], mask: Tensor | None, aggregate: Aggregate | None, classic: bool
+    x: Tensor, mask: Tensor | None, layers: Sequence[Layer], aggregate: Aggregate | None, classic: bool
 ) -> Tensor:
     """With no `aggregate`, an MLP over rows."""
     x, like = autocast_input(x)

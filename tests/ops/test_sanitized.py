@@ -25,6 +25,6 @@ def run_sanitized(*arguments):
 
 
 def test_no_kernel_leaves_its_memory():
-    files = "test_values.py", "test_zeros.py", "test_shortcuts.py", "test_ema_update.py"
+    files = "test_values.py", "test_zeros.py", "test_shortcuts.py", "test_training_shortcuts.py", "test_ema_update.py"
     done = run_sanitized(*files, "-k", "not cuda and not compiled and not registered")
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]

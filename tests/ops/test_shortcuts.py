@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ WITH_OTHER_STEPS = {
     "mlp-wide": partial(s.mlp, 70, 600, ("600 bias tanh",)),
     "mlp-empty": partial(s.mlp, 0),
     "conv2d-product": partial(s.conv2d, 9, 35, 21, 40, 1, relu=True),
+    "conv2d-one-image": partial(s.conv2d, 1, relu=True),
+    "conv2d-in-torch": partial(s.conv2d, 1, 128, 3, 64, 3, relu=True),
 }
 EVERY = DIRECT | WITH_OTHER_STEPS
 direct_calls = pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
@@ -33,6 +36,11 @@ direct_calls = pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
 @torch.no_grad()
 def forward(sample, tensors=None):
     return sample.call(ops, *tensors or sample.tensors)
+
+
+def as_first(function, *arguments):
+    with patch.object(_shortcuts, "_shortcuts", {}):
+        return function(*arguments)
 
 
 def primed(make):
@@ -47,7 +55,7 @@ def test_later_calls_use_their_own_tensors(make, backend, threads):
         for count in (1, 3, 2):
             threads(count)
             sample = make().to(dtype, backend.device)
-            out, expected = forward(sample), sample.call(ops, *sample.tensors)
+            out, expected = forward(sample), as_first(forward, sample)
             assert torch.equal(out, expected)
             assert out.stride() == expected.stride()
 
@@ -115,13 +123,13 @@ def test_freed_storage_is_still_refused(make, kept_bytes):
 
 def test_a_shortcut_refuses_tensors_of_another_kind():
     x, weight = torch.ones(2, 3), torch.ones(4, 3)
-    out = ops.mlp(x, [ops.Layer(weight)]).zero_()
-    ((shortcut, _, _),) = _shortcuts._shortcuts.values()
-    for inputs in [(x,), (x[:1], weight), (x, weight.half()), (x, weight[:1].expand(4, 3))]:
-        assert not shortcut.run(inputs, out, 1, _shortcuts.workspace)
-    assert not out.any()
-    assert shortcut.run((x, weight), out, 1, _shortcuts.workspace)
-    assert out.eq(3).all()
+    ops.mlp(x, [ops.Layer(weight)])
+    (shortcut,) = _shortcuts._shortcuts.values()
+    others = None, weight.half(), weight[:1].expand(4, 3), torch.ones(3, 4).T
+    for inputs in [(x,), (x[:1], weight), *((x, other) for other in others)]:
+        assert shortcut.run(inputs, 1, _shortcuts.workspace) is None
+    (out,) = shortcut.run((x, weight), 1, _shortcuts.workspace)
+    assert torch.equal(out, torch.full((2, 4), 3.0))
 
 
 def test_calls_from_several_threads():
