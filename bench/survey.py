@@ -5,12 +5,14 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 from tabulate import tabulate
+from torch import Tensor
 
 from bench import measure
 from bench.workload import DTYPES, compiled, passes
@@ -47,6 +49,16 @@ def _stack_frames(stacks: int, depth: int, side: int, channels: int) -> Sample:
     return samples.stack_frames(stacks, depth, side, side, channels, frames=100)
 
 
+def _ema_in_place(count: int, size: int) -> Sample:
+    """The tests' sample copies its targets, which takes longer than the update."""
+
+    def call(module: Any, *tensors: Tensor) -> Tensor:
+        module.ema_update_(tensors[:count], tensors[count:], decay=0.9)
+        return tensors[0]
+
+    return replace(samples.ema_update_(count, size), call=call)
+
+
 def _edge_work(batch: int, slots: int, dim: int, width: int) -> float:
     return batch * slots**2 * (width + 50) * (2 * dim + 2 * width + 200)
 
@@ -69,7 +81,7 @@ FAMILIES = {
     "cosine_loss": Family(samples.cosine_loss, (16, 2**16, 2**14)),
     "count_closer": Family(samples.count_closer, (2**14, 2**14, 1024)),
     "stack_frames": Family(_stack_frames, (1024, 8, 128, 4), lambda n, d, s, c: 200 * n * d * s**2 * c),
-    "ema_update_": Family(samples.ema_update_, (512, 2**22)),
+    "ema_update_": Family(_ema_in_place, (512, 2**22)),
 }
 
 

@@ -1,5 +1,6 @@
 """Min-max rescaling, which MuZero and SPR apply to latent states."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,7 @@ def rescale(x: Tensor, *, eps: float = 1e-5) -> Tensor:
     if x.dim() == 0:
         raise ValueError("x must have shape [..., D], not []")
     eps = check_number("eps", eps, at_least=0)
-    return _op((x,), eps) if x.shape[-1] else x.clone()
+    return _op((x,), eps) if x.shape[-1] > 1 else x * (0.0 if eps else math.nan)  # a lone value gives 0 / eps
 
 
 def reference(x: Tensor, *, eps: float = 1e-5) -> Tensor:

@@ -125,6 +125,15 @@ def test_extreme_scales(name, options, scales, backend):
         assert replace(sample, tensors=tensors).to(torch.float32, backend.device).excess() <= 1, scale
 
 
+@pytest.mark.parametrize("eps", [0, 1e-5])
+def test_rescaling_rows_of_one_value(eps):
+    x = torch.tensor([[-2], [0], [3], [float("inf")], [float("nan")]], requires_grad=True)
+    (out, grad), (expected, expected_grad) = (
+        s.with_gradients(m.rescale(x, eps=eps), [x]) for m in (ops, ops.reference)
+    )
+    torch.testing.assert_close((out, grad[:3]), (expected, expected_grad[:3]), equal_nan=True)
+
+
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), 3e37])
 @pytest.mark.parametrize("layout", [lambda sample: sample, s.Sample.channels_last], ids=["planes", "Winograd"])
 def test_a_bad_pixel_spoils_only_the_patches_that_hold_it(bad, layout):
