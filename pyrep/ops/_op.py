@@ -10,6 +10,7 @@ A call takes one of four routes:
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -50,6 +51,11 @@ def untraced() -> bool:
 def unobserved() -> bool:
     """`untraced`, and no profiler either."""
     return untraced() and not torch._C._autograd._profiler_enabled()
+
+
+def named_range(name: str) -> AbstractContextManager[Any]:
+    """Shows a profiler the kernels that go round the dispatcher."""
+    return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else nullcontext()
 
 
 def is_wrapper(tensor: Tensor | None) -> bool:

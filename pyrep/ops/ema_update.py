@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 
 from pyrep.ops import _backend
 from pyrep.ops._checks import check_device, check_float, check_like, check_number
-from pyrep.ops._op import KERNELS, dense, is_wrapper, library, unobserved, untraced
+from pyrep.ops._op import KERNELS, dense, is_wrapper, library, named_range, unobserved, untraced
 from pyrep.ops._precision import widened
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -52,8 +52,7 @@ class EmaLists:
         """
         if not untraced():
             return False
-        profiled = torch._C._autograd._profiler_enabled()
-        with torch.profiler.record_function("pyrep::ema_update_") if profiled else nullcontext():
+        with named_range("pyrep::ema_update_"):
             return _run_directly(*self._lists, checked_decay(decay), None, self._plan)
 
 

@@ -1,6 +1,7 @@
 """The CPU's counterpart of a CUDA graph: an update's ops as one flat function, with no modules, checks or autograd."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pyrep.ops._op import KERNELS
+from pyrep.ops._op import KERNELS, named_range
 
 
 class _Line(NamedTuple):
@@ -36,7 +37,7 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.lift_fresh.default:  # a new constant, which later ops may overwrite
             op = torch.ops.aten.clone.default
-        kernel, kwargs = KERNELS.get(op, op._op), kwargs or {}
+        kernel, kwargs = _kernel_of(op), kwargs or {}
         result = kernel(*args, **kwargs)
         self.reads_values |= torch.Tag.data_dependent_output in op.tags
         given, made = _memories((args, kwargs)), _memories(result)
@@ -85,6 +86,20 @@ class Recording(TorchDispatchMode):
         for line in self._lines:
             yield line.code
             yield from (f"del {name}" for name in dict.fromkeys(line.variables) if last[name] is line)
+
+
+@cache
+def _kernel_of(op: Any) -> Callable[..., Any]:
+    """pyrep's own ops skip the dispatcher."""
+    if op not in KERNELS:
+        return op._op
+    kernel, name = KERNELS[op], op.name()
+
+    def named(*arguments: Any) -> Any:
+        with named_range(name):
+            return kernel(*arguments)
+
+    return named
 
 
 def _memory(tensor: Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 from pyrep.agents.cswm.update import Learner as CswmLearner
 from pyrep.agents.mpr.update import Learner as MprLearner
 from pyrep.errors import InputError
-from pyrep.run.graphs import replayed, replayed_policy
+from pyrep.run.graphs import FIRST_CALLS, replayed, replayed_policy
 from tests.conftest import needs_gpu
 from tests.learners import CASES, add_frames, add_transitions, care_learner, mpr_learner
 
@@ -36,6 +36,17 @@ def test_a_recording_trains_as_the_update_does(case, monkeypatch):
     eager = train(make(graph="off", **settings))
     monkeypatch.setattr("pyrep.agents.cswm.update.replayed", lambda update, device, *_: replayed(update, device, "on"))
     torch.testing.assert_close(train(make(**settings)), eager)
+
+
+def test_a_profiler_sees_the_kernels_of_a_replay():
+    learner = mpr_learner()
+    for _ in range(FIRST_CALLS):
+        learner.update()
+    with torch.profiler.profile() as trace:
+        learner.update()
+    names = {event.name for event in trace.events()}
+    assert names >= {"pyrep::conv2d", "pyrep::conv2d_backward", "pyrep::cosine_loss", "pyrep::ema_update_"}
+    assert not any(name.startswith("autograd::") for name in names)
 
 
 @needs_gpu
