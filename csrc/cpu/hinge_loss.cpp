@@ -39,7 +39,8 @@ void backward_rows(const HingeLoss op, int64_t begin, int64_t end) {
   const Inputs<T> in(op);
   for (int64_t row = begin; row < end; ++row) {
     const auto forces = hinge_forces<AccOf<T>>(op, row);
-    for_each_vector<T>(row * op.width, (row + 1) * op.width, [&](int64_t at, auto lanes) PYREP_ALWAYS {
+    const int64_t first = row * op.width;
+    for_each_vector<T>(first, first + row_reach<T>(op.width, end - row), [&](int64_t at, auto lanes) PYREP_ALWAYS {
       const auto pull = forces.pull * in.near(at, lanes), push = forces.push * in.far(at, lanes);
       const auto write = [&](void* grad, auto value) PYREP_ALWAYS {
         if (grad) store(static_cast<T*>(grad) + at, value, lanes);

@@ -33,4 +33,10 @@ static void parallel_runs(const Launch& launch, int64_t items, int64_t elements,
   for_each_part(parts, [&](int part) { body(part_start(items, part, parts), part_start(items, part + 1, parts)); });
 }
 
+// Whole vectors are quicker to store, so a row of a run may spill into those that the same thread writes next.
+template <class T>
+PYREP_INLINE int64_t row_reach(int64_t width, int64_t rows_left) {
+  return smaller(round_up(width, kLanes<T>), rows_left * width);
+}
+
 }  // namespace pyrep::PYREP_ISA

@@ -21,19 +21,13 @@ Extremes<AccOf<T>> extremes_of(const T* x, int64_t width) {
           nan + join_lanes<AccOf<T>>(high, [](auto a, auto b) PYREP_ALWAYS { return a > b ? a : b; })};
 }
 
-// Whole vectors are quicker to store, so a row may spill into those that this thread writes next.
-template <class T>
-PYREP_INLINE int64_t reach(const Rescale& op, int64_t rows_left) {
-  return smaller(round_up(op.width, kLanes<T>), rows_left * op.width);
-}
-
 template <class T>
 void forward_rows(const Rescale op, int64_t begin, int64_t end) {
   for (int64_t r = begin; r < end; ++r) {
     const T* x = static_cast<const T*>(op.x) + r * op.width;
     T* out = static_cast<T*>(op.out) + r * op.width;
     const auto row = rescaled_row(op, static_cast<Extremes<AccOf<T>>*>(op.extremes)[r] = extremes_of(x, op.width));
-    for_each_vector<T>(0, reach<T>(op, end - r), [&](int64_t i, auto lanes) PYREP_ALWAYS {
+    for_each_vector<T>(0, row_reach<T>(op.width, end - r), [&](int64_t i, auto lanes) PYREP_ALWAYS {
       store(out + i, rescaled(row, load(x + i, lanes)), lanes);
     });
   }
@@ -51,7 +45,7 @@ void backward_rows(const Rescale op, int64_t begin, int64_t end) {
       add_rescale_terms(row, load(x + i, lanes), load(grad + i, lanes), only(splat(Acc(1)), lanes), sums);
     });
     share_extremes(row, totals);
-    for_each_vector<T>(0, reach<T>(op, end - r), [&](int64_t i, auto lanes) PYREP_ALWAYS {
+    for_each_vector<T>(0, row_reach<T>(op.width, end - r), [&](int64_t i, auto lanes) PYREP_ALWAYS {
       store(x_grad + i, rescale_gradient(row, load(x + i, lanes), load(grad + i, lanes)), lanes);
     });
   }
