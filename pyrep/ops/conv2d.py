@@ -56,7 +56,7 @@ def gradients(
 
 
 def _in_torch(stride: Pair, padding: Pair, relu: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = F.conv2d(*in_input_dtype(x, weight, bias), stride, padding)
+    out = reference(x, weight, bias, stride=stride, padding=padding)
     return out.relu_() if relu else out
 
 
