@@ -58,6 +58,10 @@ def test_later_calls_use_their_own_tensors(make, backend, threads):
             out, expected = forward(sample), as_first(forward, sample)
             assert torch.equal(out, expected)
             assert out.stride() == expected.stride()
+            if make is not EVERY["conv2d-one-image"]:  # with gradients, it goes to torch
+                with_gradients = sample.call(ops, *sample.tensors)
+                assert torch.equal(out, with_gradients)
+                assert out.stride() == with_gradients.stride()
 
 
 @direct_calls

@@ -14,7 +14,7 @@ from pyrep.ops import samples as s
 from tests.ops.layouts import strided
 from tests.ops.test_shortcuts import DIRECT, EVERY, as_first
 
-# Its backward pass is mirrored, which takes several launches.
+# A narrow convolution's backward pass is mirrored, which takes several launches.
 ONE_LAUNCH = {name: make for name, make in DIRECT.items() if name != "conv2d-narrow"}
 ONE_LAUNCH["edge_messages-kept"] = partial(s.edge_messages, 5, 6, 66, 20, masked=True)
 every_call = pytest.mark.parametrize("make", (EVERY | ONE_LAUNCH).values(), ids=EVERY | ONE_LAUNCH)
