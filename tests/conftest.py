@@ -26,6 +26,14 @@ def float_images(monkeypatch):
     monkeypatch.setattr(Extractor, "forward", lambda self, images: forward(self, images / 255))
 
 
+@pytest.fixture
+def float64():
+    """For comparing whole networks: in float32, rounding flips a ReLU here and there."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

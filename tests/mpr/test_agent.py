@@ -65,10 +65,7 @@ def test_every_trainable_parameter_moves_and_no_momentum_one_gets_a_gradient(set
         assert not torch.equal(new, old), name
 
 
-def test_native_and_reference_ops_give_the_same_losses(monkeypatch, request):
-    torch.set_default_dtype(torch.float64)  # in float32, rounding flips a ReLU within a few updates
-    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
-
+def test_native_and_reference_ops_give_the_same_losses(monkeypatch, float64):
     def losses():
         learner = mpr_learner(learning_rate=1e-3, decay=0.5)
         return [learner.update() for _ in range(5)]
