@@ -137,8 +137,7 @@ def noting(draw, draws):
     return noted
 
 
-def test_losses_priorities_and_gradients_are_the_methods(monkeypatch, float64):
-    torch.manual_seed(0)
+def test_losses_divergences_and_gradients_are_the_methods(monkeypatch, float64):
     training = MprTraining(mpr.configure(env="ms_pacman", steps=400, graph="off"), torch.device("cpu"))
     agent, learner, turns, draws = training.model, training.learner, play(training, 400), []
     with torch.no_grad():  # so that the momentum copies differ from the online networks
