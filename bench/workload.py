@@ -1,7 +1,6 @@
 """What an op gives the runner."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -82,22 +81,18 @@ def update_contenders(
     def theirs(transform: Callable[..., Any]) -> Callable[[], None]:
         autocast = torch.autocast(torch.device(device).type, dtype, enabled=dtype != torch.float32)
         with torch.device(device):
-            update = yardstick(lambda function: autocast(transform(function)))
+            return yardstick(lambda function: autocast(transform(function)))
 
-        def step() -> None:
-            with torch.device(device) if device != "cpu" else nullcontext():
-                update()
-
-        return step
-
-    updates = {"pyrep": ours("auto")}
+    updates = {"pyrep": ours("on")}
     if device != "cpu":
-        updates["pyrep graph"] = ours("on")
         with patch("pyrep.run.graphs.STREAMS", 1):
-            updates["pyrep graph, one stream"] = ours("on")
+            updates["pyrep, one stream"] = ours("on")
+        updates["pyrep, no graph"] = ours("off")
     for update in updates.values():
         for _ in range(FIRST_CALLS + 1):  # which record it
             update()
     updates |= {"eager": theirs(lambda function: function), "compiled": theirs(torch.compile)}
+    if device != "cpu":
+        updates["compiled, with graphs"] = theirs(partial(torch.compile, mode="reduce-overhead"))
     # One callable for both, so that it is timed once.
     return {name: Contender(update, update, None) for name, update in updates.items()}

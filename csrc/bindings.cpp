@@ -3,6 +3,7 @@
 #include "python/ema.h"
 #include "python/losses.h"
 #include "python/networks.h"
+#include "python/product.h"
 #include "python/signature.h"
 #include "python/transforms.h"
 
@@ -106,12 +107,14 @@ PYBIND11_MODULE(_native, module) {
       .def("ema_update", bound::ema_update)
       .def("edge_messages", bound::edge_messages)
       .def("edge_stage", bound::edge_stage)
-      .def("edge_node_gradients", bound::edge_node_gradients);
+      .def("edge_node_gradients", bound::edge_node_gradients)
+      .def("product", bound::product);
   module.attr("MAX_LAYERS") = kMaxLayers;
   module.attr("FEW_ROWS") = kFewRows;
   module.attr("KEY_PANEL") = kKeyPanel;
   module.attr("COSINE_ROW_VALUES") = kCosineRowValues;
   module.attr("EDGE_STATS") = kEdgeStats;
+  module.attr("PRODUCT_TILE") = kProductTile;
   module.attr("CUDA_TARGETS") = PYREP_CUDA_TARGETS;
   module.attr("cpu") = cpu_backends();
 #ifdef PYREP_WITH_CUDA

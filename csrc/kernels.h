@@ -9,6 +9,7 @@
 #include "ops/ema_update.h"
 #include "ops/frame_maps.h"
 #include "ops/hinge_loss.h"
+#include "ops/product.h"
 #include "ops/rescale.h"
 #include "ops/stack_frames.h"
 #include "ops/wide_linear.h"
@@ -27,14 +28,15 @@
   X(stack_frames, StackFrames)                 \
   X(ema_update, EmaUpdate)
 
-// The CPU runs a whole edge network in one call. CUDA runs the steps between matrix products.
+// The CPU runs a whole edge network in one call. CUDA runs it step by step.
 #define PYREP_CPU_KERNELS(X) \
   PYREP_SHARED_KERNELS(X)    \
   X(edge_messages, EdgeMessages) X(conv2d, Conv2d) X(wide_linear, WideLinear) X(frame_maps, FrameMaps)
 #define PYREP_CUDA_ONLY_KERNELS(X)  \
   X(edge_stage_forward, EdgeStage)  \
   X(edge_stage_backward, EdgeStage) \
-  X(edge_node_gradients, EdgeStage)
+  X(edge_node_gradients, EdgeStage) \
+  X(product, Product)
 #define PYREP_CUDA_KERNELS(X) PYREP_SHARED_KERNELS(X) PYREP_CUDA_ONLY_KERNELS(X)
 
 #define PYREP_DECLARE_KERNEL(name, Args) void name(const Args&, const Launch&);

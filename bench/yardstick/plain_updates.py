@@ -67,7 +67,7 @@ def cswm(task: str, wrap: Wrap) -> Update:
         change = node(torch.cat([z, action, plain_ops.edge_messages(z, *edge.parameters())], -1))
         return plain_ops.hinge_loss(z + change, z_next, z[order])
 
-    return lambda: descend(optimiser, loss(torch.randperm(1024)))
+    return lambda: descend(optimiser, loss(torch.randperm(1024, device=before.device)))
 
 
 class Noisy(nn.Linear):
@@ -77,7 +77,7 @@ class Noisy(nn.Linear):
         self.bias_sd = nn.Parameter(torch.full_like(self.bias, 0.5 / outputs**0.5))
 
     def forward(self, x: Tensor) -> Tensor:
-        out, into = (e.sign() * e.abs().sqrt() for e in map(torch.randn, self.weight.shape))
+        out, into = (e.sign() * e.abs().sqrt() for e in [torch.randn(n, device=x.device) for n in self.weight.shape])
         return F.linear(x, self.weight + self.weight_sd * out.outer(into), self.bias + self.bias_sd * out)
 
 
@@ -100,10 +100,10 @@ def mpr(wrap: Wrap, batch: int = 32, depth: int = 5, actions: int = 6) -> Update
     atoms, rows = torch.linspace(-10, 10, 51), torch.arange(batch)
 
     def embed(net: nn.Module, x: Tensor) -> Tensor:
-        n = len(x)
-        ys, xs = (torch.arange(84) + torch.randint(-4, 5, (2, n, 1))).clamp(0, 83)
+        n, device = len(x), x.device
+        ys, xs = (torch.arange(84, device=device) + torch.randint(-4, 5, (2, n, 1), device=device)).clamp(0, 83)
         x = x.gather(2, ys[:, None, :, None].expand_as(x)).gather(3, xs[:, None, None].expand_as(x))
-        return rescale(net(x * ((1 + 0.05 * torch.randn(n, 1, 1, 1).clamp(-2, 2)) / 255)))
+        return rescale(net(x * ((1 + 0.05 * torch.randn(n, 1, 1, 1, device=device).clamp(-2, 2)) / 255)))
 
     def rescale(z: Tensor) -> Tensor:
         low, high = z.amin((1, 2, 3), True), z.amax((1, 2, 3), True)

@@ -1,5 +1,5 @@
 // All that lies between the edge network's matrix products, for one stage and one run of
-// receivers. pyrep/ops/_edge_messages_cuda.py calls these and cuBLAS in turn.
+// receivers. pyrep/ops/_edge_messages_cuda.py calls these and the products in turn.
 //
 // A team per edge takes LayerNorm's statistics. Everything else is a thread per pack of columns,
 // looping over edges, so sums over senders need no atomics and no width is too large.
@@ -9,13 +9,26 @@
 namespace pyrep::cuda {
 namespace {
 
+// Divides by multiplying, since a GPU has no instruction for it. Exact while the two's product is below 2^64.
+struct Divisor {
+  uint64_t reciprocal;  // 0 for a divisor of 1
+
+  explicit Divisor(int64_t value) : reciprocal(UINT64_MAX / value + 1) {}
+  __device__ int64_t into(int64_t n) const { return reciprocal ? int64_t(__umul64hi(n, reciprocal)) : n; }
+};
+
+struct Stage : EdgeStage {
+  Divisor by_width, by_senders, by_slots;
+};
+
 struct Edge {
   int64_t index;  // within the run
   int64_t receiver, sender;
   bool present;
 
-  __device__ Edge(const EdgeStage& op, int64_t edge) : index(edge), receiver(op.first + edge / op.senders) {
-    const int64_t slot = receiver % op.slots, other = edge % op.senders;
+  __device__ Edge(const Stage& op, int64_t edge) : index(edge), receiver(op.first + op.by_senders.into(edge)) {
+    const int64_t slot = receiver - op.by_slots.into(receiver) * op.slots;
+    const int64_t other = edge - (receiver - op.first) * op.senders;
     sender = op.pairs ? receiver - slot + other + (other >= slot) : receiver;
     present = !op.mask || (op.mask[receiver] && op.mask[sender]);
   }
@@ -27,7 +40,7 @@ struct alignas(16) Stats {
 static_assert(sizeof(Stats) == kEdgeStats * sizeof(float));
 
 template <class P>
-__device__ typename P::Values load_input(const EdgeStage& op, const Edge& edge, int64_t column) {
+__device__ typename P::Values load_input(const Stage& op, const Edge& edge, int64_t column) {
   auto x = P::load(op.input, (op.from_nodes ? edge.receiver : edge.index) * op.width + column);
   if (op.from_nodes && op.pairs) {
     const auto sent = P::load(op.input, (op.nodes + edge.sender) * op.width + column);
@@ -40,15 +53,24 @@ __device__ Stats load_stats(const EdgeStage& op, const Edge& edge) {
   return op.normalised ? reinterpret_cast<const Stats*>(op.stats)[edge.index] : Stats{0, 1, 0, 0};
 }
 
+// Calls visit(activation, k) for each value in a pack. ReLU is then a constant, with no switch per value.
+template <class P, class Visit>
+__device__ void for_each_value(Activation activation, Visit visit) {
+  if (activation == Activation::relu)
+    for (int k = 0; k < P::kSize; ++k) visit(Activation::relu, k);
+  else
+    for (int k = 0; k < P::kSize; ++k) visit(activation, k);
+}
+
 // One pack of columns, with its part of LayerNorm's scale and shift.
 template <class P>
 struct Columns {
   using Values = typename P::Values;
-  const EdgeStage& op;
+  const Stage& op;
   int64_t first;
   Values scale, shift;
 
-  __device__ Columns(const EdgeStage& stage, int64_t column) : op(stage), first(column), shift{} {
+  __device__ Columns(const Stage& stage, int64_t column) : op(stage), first(column), shift{} {
     for (int k = 0; k < P::kSize; ++k) scale[k] = 1;
     if (op.scale) scale = P::load(op.scale, column);
     if (op.shift) shift = P::load(op.shift, column);
@@ -64,14 +86,15 @@ struct Columns {
   __device__ Values gradient(const Edge& edge, const Values& normal) const {
     const int64_t row = op.summed ? edge.receiver - op.first : edge.index;
     Values grad = P::load(op.out, row * op.width + first);
-    for (int k = 0; k < P::kSize; ++k)
-      grad[k] = activate_backward<Math>(op.activation, normal[k] * scale[k] + shift[k], grad[k]);
+    for_each_value<P>(op.activation, [&](Activation activation, int k) {
+      grad[k] = activate_backward<Math>(activation, normal[k] * scale[k] + shift[k], grad[k]);
+    });
     return grad;
   }
 };
 
 template <class P>
-PYREP_KERNEL edge_stats_kernel(const __grid_constant__ EdgeStage op) {
+PYREP_KERNEL edge_stats_kernel(const __grid_constant__ Stage op) {
   const Team team(team_size(op.width / P::kSize));
   const float share = 1.f / op.width;
   for (int64_t index = team.first_row(); index < op.count * op.senders; index += team.row_step()) {
@@ -110,25 +133,28 @@ PYREP_KERNEL edge_stats_kernel(const __grid_constant__ EdgeStage op) {
 
 // Calls visit(row, column) for this thread's packs of a [rows, width] tensor.
 template <class P, class Visit>
-__device__ void for_each_own_pack(int64_t rows, int64_t width, Visit visit) {
-  for (int64_t at = grid_thread() * P::kSize; at < rows * width; at += grid_threads() * P::kSize)
-    visit(at / width, at % width);
+__device__ void for_each_own_pack(const Stage& op, int64_t rows, Visit visit) {
+  for (int64_t at = grid_thread() * P::kSize; at < rows * op.width; at += grid_threads() * P::kSize) {
+    const int64_t row = op.by_width.into(at);
+    visit(row, at - row * op.width);
+  }
 }
 
 PYREP_INLINE int64_t output_rows(const EdgeStage& op) { return op.summed ? op.count : op.count * op.senders; }
 
 template <class P>
-PYREP_KERNEL edge_forward_kernel(const __grid_constant__ EdgeStage op) {
+PYREP_KERNEL edge_forward_kernel(const __grid_constant__ Stage op) {
   const int64_t edges_per_row = op.summed ? op.senders : 1;
-  for_each_own_pack<P>(output_rows(op), op.width, [&](int64_t row, int64_t column) {
+  for_each_own_pack<P>(op, output_rows(op), [&](int64_t row, int64_t column) {
     const Columns<P> columns(op, column);
     typename P::Values sum{};
     for (int64_t index = row * edges_per_row; index < (row + 1) * edges_per_row; ++index) {
       const Edge edge(op, index);
       if (!edge.present) continue;
       const auto normal = columns.normal(edge, load_stats(op, edge));
-      for (int k = 0; k < P::kSize; ++k)
-        sum[k] += activate<Math>(op.activation, normal[k] * columns.scale[k] + columns.shift[k]);
+      for_each_value<P>(op.activation, [&](Activation activation, int k) {
+        sum[k] += activate<Math>(activation, normal[k] * columns.scale[k] + columns.shift[k]);
+      });
     }
     P::store(op.out, row * op.width + column, [&](int k) { return sum[k]; });
   });
@@ -136,8 +162,8 @@ PYREP_KERNEL edge_forward_kernel(const __grid_constant__ EdgeStage op) {
 
 // Each of `lanes` rows of threads takes every lanes-th edge, and leaves one row of partial sums.
 template <class P>
-PYREP_KERNEL edge_backward_kernel(const __grid_constant__ EdgeStage op) {
-  for_each_own_pack<P>(op.lanes, op.width, [&](int64_t lane, int64_t column) {
+PYREP_KERNEL edge_backward_kernel(const __grid_constant__ Stage op) {
+  for_each_own_pack<P>(op, op.lanes, [&](int64_t lane, int64_t column) {
     const Columns<P> columns(op, column);
     typename P::Values bias_grad{}, scale_grad{}, shift_grad{};
     for (int64_t index = lane; index < op.count * op.senders; index += op.lanes) {
@@ -173,10 +199,10 @@ PYREP_INLINE int64_t touched_nodes(const EdgeStage& op) {
 
 // Adds the first stage's edge gradients to the nodes at both ends.
 template <class P>
-PYREP_KERNEL edge_gather_kernel(const __grid_constant__ EdgeStage op) {
-  for_each_own_pack<P>(touched_nodes(op), op.width, [&](int64_t row, int64_t column) {
+PYREP_KERNEL edge_gather_kernel(const __grid_constant__ Stage op) {
+  for_each_own_pack<P>(op, touched_nodes(op), [&](int64_t row, int64_t column) {
     using Total = Pack<float, P::kSize>;
-    const int64_t node = first_touched(op) + row, sample = node - node % op.slots;
+    const int64_t node = first_touched(op) + row, sample = op.by_slots.into(node) * op.slots;
     const auto add = [&](typename P::Values& sum, int64_t receiver, int64_t other) {
       const auto grad = P::load(op.input_grad, ((receiver - op.first) * op.senders + other) * op.width + column);
       for (int k = 0; k < P::kSize; ++k) sum[k] += grad[k];
@@ -186,9 +212,9 @@ PYREP_KERNEL edge_gather_kernel(const __grid_constant__ EdgeStage op) {
       for (int64_t other = 0; other < op.senders; ++other) add(received, node, other);
       Total::store(op.node_grads, node * op.width + column, [&](int k) { return received[k]; });
     }
-    if (!op.pairs) return;
     const int64_t at = (op.nodes + node) * op.width + column, end = smaller(sample + op.slots, op.first + op.count);
-    auto sent = Total::load(op.node_grads, at);
+    // Only a sample that began in an earlier run has a sum so far.
+    auto sent = sample < op.first ? Total::load(op.node_grads, at) : typename P::Values{};
     for (int64_t receiver = larger(sample, op.first); receiver < end; ++receiver)
       if (receiver != node) add(sent, receiver, node - sample - (node > receiver));
     Total::store(op.node_grads, at, [&](int k) { return sent[k]; });
@@ -197,13 +223,14 @@ PYREP_KERNEL edge_gather_kernel(const __grid_constant__ EdgeStage op) {
 
 enum class Step { forward, backward, gather };
 
-void launch_step(const EdgeStage& op, const Launch& launch, Step step) {
+void launch_step(const EdgeStage& stage, const Launch& launch, Step step) {
+  const Stage op{stage, Divisor(stage.width), Divisor(stage.senders), Divisor(stage.slots)};
   const auto tensors = std::initializer_list<const void*>{op.input,      op.scale,    op.shift,     op.out,
                                                           op.input_grad, op.partials, op.node_grads};
   with_pack(op.dtype, op.width, tensors, [&](auto pack) {
     using P = decltype(pack);
     const int64_t packs = op.width / P::kSize;
-    const auto over = [&](int64_t rows, void (*kernel)(EdgeStage)) {
+    const auto over = [&](int64_t rows, void (*kernel)(Stage)) {
       launch_kernel(kernel, launch, ceil_div(rows * packs, kBlock), 0, op);
     };
     if (step == Step::gather) return over(touched_nodes(op), edge_gather_kernel<P>);

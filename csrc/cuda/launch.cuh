@@ -54,7 +54,7 @@ void launch_kernel(void (*kernel)(Args), const Launch& launch, int64_t blocks, s
 // The block's `shared_bytes`.
 template <class T>
 __device__ __forceinline__ T* shared_memory() {
-  extern __shared__ double block_memory[];
+  extern __shared__ __align__(16) double block_memory[];
   return reinterpret_cast<T*>(block_memory);
 }
 

@@ -54,19 +54,23 @@ using WidePack = Pack<T, 16 / sizeof(T)>;
 
 PYREP_INLINE bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
+template <class Body>
+void with_element(DType dtype, Body body) {
+  if (dtype == DType::bf16) body(__nv_bfloat16{});
+  else if (dtype == DType::f16) body(__half{});
+  else body(float{});
+}
+
 // Calls `body` with the widest pack that suits rows of `width` in all of these tensors.
 template <class Body>
 void with_pack(DType dtype, int64_t width, std::initializer_list<const void*> tensors, Body body) {
   bool wide = width * size_of(dtype) % 16 == 0;
   for (const void* tensor : tensors) wide = wide && is_aligned(tensor);
-  const auto choose = [&](auto element) {
+  with_element(dtype, [&](auto element) {
     using T = decltype(element);
     if (wide) body(WidePack<T>{});
     else body(Pack<T, 1>{});
-  };
-  if (dtype == DType::bf16) choose(__nv_bfloat16{});
-  else if (dtype == DType::f16) choose(__half{});
-  else choose(float{});
+  });
 }
 
 }  // namespace pyrep::cuda

@@ -51,7 +51,7 @@ struct EdgeStage {
   void* input_grad;  // [edges, width]
   float* partials;   // [lanes, 3, width] shares of the bias, scale and shift gradients
   int64_t lanes;
-  float* node_grads;  // [1 + pairs, nodes, width], added to
+  float* node_grads;  // [2, nodes, width], which the runs fill in order
 };
 constexpr int64_t kEdgeStats = 4;
 

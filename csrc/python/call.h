@@ -58,14 +58,15 @@ class Call {
     int64_t size = 1;
     bool fits = true;
     for (const int64_t length : shape) fits = fits && length >= 0 && !__builtin_mul_overflow(size, length, &size);
-    const char* fault = !fits || view.size() != size                 ? " has the wrong size"
-                        : view.dtype() != wanted                     ? " has the wrong dtype"
-                        : !view.is_on(kernels_.cuda, launch_.device) ? " is on the wrong device"
-                        : !view.is_contiguous()                      ? " is not contiguous"
-                        : !view.is_backed() ? " has no memory behind it: was its storage freed?"
-                                            : nullptr;
-    if (fault) throw std::invalid_argument(name + std::string(fault));
-    return view.data();
+    return checked(name, view, wanted, fits && view.size() == size, view.is_contiguous());
+  }
+
+  // With any strides. A vector stands for every row.
+  StridedMatrix matrix(const char* name, PyObject* object, int64_t rows, int64_t columns) const {
+    const TensorView view(object);
+    const bool fits = view.rank() == 1 ? view.shape(0) == columns
+                                       : view.rank() == 2 && view.shape(0) == rows && view.shape(1) == columns;
+    return {checked(name, view, dtype, fits, true), view.step_from_end(1), view.step_from_end(0)};
   }
 
   void* out(const char* name, PyObject* object, DType wanted, Shape shape) const {
@@ -97,6 +98,17 @@ class Call {
   }
 
  private:
+  void* checked(const char* name, const TensorView& view, DType wanted, bool fits, bool laid_out) const {
+    const char* fault = !fits                                        ? " has the wrong size"
+                        : view.dtype() != wanted                     ? " has the wrong dtype"
+                        : !view.is_on(kernels_.cuda, launch_.device) ? " is on the wrong device"
+                        : !laid_out                                  ? " is not contiguous"
+                        : !view.is_backed() ? " has no memory behind it: was its storage freed?"
+                                            : nullptr;
+    if (fault) throw std::invalid_argument(name + std::string(fault));
+    return view.data();
+  }
+
   const Kernels& kernels_;
   const Launch launch_;
 };

@@ -211,6 +211,7 @@ inline EdgeStage edge_run(const Call& call, const EdgeRun& run) {
           "the run of receivers is out of range");
   op.dtype = call.dtype;
   op.width = call.lead.shape(call.lead.rank() - 1);
+  require(op.width > 0, "a layer has no outputs");
   op.mask = static_cast<uint8_t*>(call.optional_in("mask", mask, DType::byte, {op.nodes}));
   return op;
 }
@@ -245,8 +246,8 @@ inline void edge_node_gradients(const Kernels& kernels, int64_t context, const E
   const Call call(kernels, context, edge_grads);
   EdgeStage op = edge_run(call, run);
   op.input_grad = call.in("edge gradients", edge_grads, call.dtype, {op.count, op.senders, op.width});
-  op.node_grads =
-      static_cast<float*>(call.out("node gradients", node_grads, DType::f32, {1 + op.pairs, op.nodes, op.width}));
+  require(op.pairs, "rows have no senders");
+  op.node_grads = static_cast<float*>(call.out("node gradients", node_grads, DType::f32, {2, op.nodes, op.width}));
   call.run(kernels.edge_node_gradients, op);
 }
 

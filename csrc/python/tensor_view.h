@@ -99,6 +99,9 @@ class TensorView {
     return raw_.shape[dim];
   }
 
+  // The stride along the dimension that is `back` from the end, as broadcasting has it.
+  int64_t step_from_end(int back) const { return back < raw_.ndim ? raw_.strides[raw_.ndim - 1 - back] : 0; }
+
   DType dtype() const {
     constexpr int kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kBool = 6;
     switch (raw_.code << 8 | raw_.bits) {

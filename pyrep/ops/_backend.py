@@ -43,4 +43,4 @@ def kernels_for(tensor: torch.Tensor) -> tuple[Any, int]:
             "pyrep got a CUDA tensor, but was built without its CUDA kernels. "
             "Put nvcc on PATH, and run `PYREP_CUDA=ON pip install .` in a clone."
         )
-    return native.cuda, torch.cuda.current_stream(tensor.device).cuda_stream
+    return native.cuda, torch._C._cuda_getCurrentRawStream(tensor.get_device())

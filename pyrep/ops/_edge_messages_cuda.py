@@ -1,4 +1,4 @@
-"""The edge network on CUDA: cuBLAS for the matrix products, and csrc/cuda/edge_messages.cu between them.
+"""The edge network on CUDA: matrix products, and csrc/cuda/edge_messages.cu between them.
 
 Receivers are taken in runs, so that no temporary tensor is much larger than CHUNK_ELEMENTS.
 """
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrep.ops._backend import native
+from pyrep.ops._products_cuda import multiply_into
 from pyrep.ops.layers import ACTIVATIONS, Layer
 
 CHUNK_ELEMENTS = 2**24
@@ -35,7 +36,7 @@ class ChunkedNetwork:
         batch, self.slots, dim = self.z.shape
         self.nodes, self.senders, self.last = batch * self.slots, self.slots - self.pairs, self.stages - 1
         self.head = self.layers[-1] if len(self.layers) > self.stages else None
-        self.halves = self.layers[0].weight.split(dim, 1)  # for the receiver, and for the sender
+        self.halves = self.layers[0].weight.chunk(1 + self.pairs, 1)  # for the receiver, and for the sender
         # Each receiver's number of senders, and where that is zero.
         self.count: Any = self.senders
         self.silent: Tensor | None = None
@@ -43,6 +44,7 @@ class ChunkedNetwork:
             self.count = ((self.mask.sum(1, keepdim=True) - 1) * self.mask).view(-1, 1)
             self.silent = self.count == 0
             self.count = self.count.clamp(min=1)
+        self._adds_bias_once = self.mean or self.senders == 1
         self.rows = self._silenced(self.z.view(-1, dim))
 
     def forward(self, out: Tensor) -> None:
@@ -56,7 +58,7 @@ class ChunkedNetwork:
             sums.div_(self.count)
         if self.head is not None:
             weight, bias = self.head[:2]
-            _linear_into(out, sums, weight, bias if bias is None or self.mean else bias * self.count)
+            self._product(sums, weight.T, bias if bias is None or self._adds_bias_once else bias * self.count, out)
             if self.silent is not None:
                 out.masked_fill_(self.silent, 0)
 
@@ -66,45 +68,64 @@ class ChunkedNetwork:
         grad = self._silenced(grad.view(self.nodes, -1))
         head_weight_grad, head_bias_grad = (None, None) if self.head is None else wanted[-1][:2]
         if head_bias_grad is not None:
-            head_bias_grad.copy_((grad if self.mean else grad.float() * self.count).sum(0))
+            self._head_bias_gradient(grad, head_bias_grad)
         if lowest > self.last and head_weight_grad is None:
             return
 
         products = self._project_nodes() if self.kept[0] is None else self.kept[0]
         sums = None if head_weight_grad is None else self._new(self.nodes, self.last)
-        sum_grads = grad if self.head is None or lowest > self.last else grad @ self.head.weight
+        sum_grads = grad if self.head is None or lowest > self.last else self._product(grad, self.head.weight)
         sum_grads = sum_grads / self.count if self.mean else sum_grads
-        totals = _Totals()
-        node_grads = torch.zeros_like(products, dtype=torch.float32) if lowest == 0 else None
+        totals, node_grads = _Totals(), None
+        if lowest == 0:
+            node_grads = torch.empty_like(products, dtype=torch.float32 if self.pairs else None)
         for run in self._runs():
             inputs, activations = self._reach_last_stage(run, products, reuse=True)
             if sums is not None:
                 self._stage(run, self.last, inputs[-1], sums[run.start : run.stop])
             upstream = sum_grads[run.start : run.stop]
             for index in range(self.last, lowest - 1, -1):
-                upstream, vector_grads = self._stage_backward(run, index, inputs.pop(), upstream)
+                # A row's only edge is itself.
+                own = node_grads[0, run.start : run.stop] if index == 0 and not self.pairs else None  # type: ignore[index]
+                upstream, vector_grads = self._stage_backward(run, index, inputs.pop(), upstream, own)
                 for target, value in zip(wanted[index][1:], vector_grads, strict=True):
                     totals.add(target, value)
                 if index == 0:
-                    self.kernels.edge_node_gradients(self.stream, self._describe(run), upstream, node_grads)
+                    if self.pairs:
+                        self.kernels.edge_node_gradients(self.stream, self._describe(run), upstream, node_grads)
                     break
-                if wanted[index][0] is not None:
-                    totals.add(wanted[index][0], upstream.T @ activations[-1])
+                if (weight_grad := wanted[index][0]) is not None:
+                    whole = weight_grad if len(run) == self.nodes else None
+                    totals.add(weight_grad, self._product(upstream.T, activations[-1], out=whole))
                 if index > lowest:
-                    upstream = torch.mm(upstream, self.layers[index].weight, out=activations.pop())
+                    upstream = self._product(upstream, self.layers[index].weight, out=activations.pop())
         totals.write()
         if sums is not None:
-            torch.mm(grad.T, sums.div_(self.count) if self.mean else sums, out=head_weight_grad)
+            self._product(grad.T, sums.div_(self.count) if self.mean else sums, out=head_weight_grad)
         if node_grads is not None:
             self._first_layer_gradients(node_grads.to(grad.dtype), wanted[0][0], z_grad)
 
     def _first_layer_gradients(self, node_grads: Tensor, weight_grad: Tensor | None, z_grad: Tensor | None) -> None:
+        sides, rows = node_grads.unbind(), None
         if weight_grad is not None:
-            torch.cat([side.T @ self.rows for side in node_grads], 1, out=weight_grad)
+            for side, half in zip(sides, weight_grad.chunk(len(sides), 1), strict=True):
+                self._product(side.T, self.rows, out=half)
         if z_grad is not None:
-            rows = torch.mm(node_grads[0], self.halves[0], out=z_grad.view_as(self.rows))
-            if self.pairs:
-                rows.addmm_(node_grads[1], self.halves[1])
+            for side, half in zip(sides, self.halves, strict=True):
+                rows = self._product(side, half, rows, z_grad.view_as(self.rows))
+
+    def _head_bias_gradient(self, grad: Tensor, out: Tensor) -> None:
+        if self._adds_bias_once:
+            torch.sum(grad, 0, out=out)
+        elif self.mask is None and grad.dtype == torch.float32:
+            torch.sum(grad, 0, out=out).mul_(self.count)
+        else:
+            out.copy_((grad.float() * self.count).sum(0))
+
+    def _product(self, left: Tensor, right: Tensor, start: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
+        multiply_into(self.kernels, self.stream, out, left, right, start)
+        return out
 
     def _silenced(self, rows: Tensor) -> Tensor:
         return rows if self.silent is None else rows.masked_fill(self.silent, 0)
@@ -123,9 +144,9 @@ class ChunkedNetwork:
     def _project_nodes(self) -> Tensor:
         products = self.kept[0]
         if products is None:
-            products = self._new(len(self.halves) * self.nodes, 0).unflatten(0, (-1, self.nodes))
+            products = self.z.new_empty(len(self.halves), self.nodes, self.halves[0].shape[0])
         for side, weight in enumerate(self.halves):
-            _linear_into(products[side], self.rows, weight, None if side else self.layers[0].bias)
+            self._product(self.rows, weight.T, None if side else self.layers[0].bias, products[side])
         return products
 
     def _reach_last_stage(self, run: range, products: Tensor, *, reuse: bool) -> tuple[list[Tensor], list[Tensor]]:
@@ -137,7 +158,7 @@ class ChunkedNetwork:
             kept = self.kept[index]
             inputs.append(self._new(edges, index) if kept is None else kept.narrow(0, run.start * self.senders, edges))
             if kept is None or not reuse:
-                _linear_into(inputs[-1], activations[-1], *self.layers[index][:2])
+                self._product(activations[-1], self.layers[index].weight.T, self.layers[index].bias, inputs[-1])
         return inputs, activations
 
     def _stage(self, run: range, index: int, source: Tensor, out: Tensor, *backward: Tensor) -> None:
@@ -149,20 +170,15 @@ class ChunkedNetwork:
         arguments = source, index == 0, activation, eps, layer[2:4], stats, out, summed, *(backward or (None, None))
         self.kernels.edge_stage(self.stream, self._describe(run), *arguments)
 
-    def _stage_backward(self, run: range, index: int, source: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def _stage_backward(
+        self, run: range, index: int, source: Tensor, grad: Tensor, out: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The gradient of the stage's input per edge, and those of its bias, scale and shift."""
-        edge_grads = self._new(len(run) * self.senders, index)
+        edge_grads = self._new(len(run) * self.senders, index) if out is None else out
         edges, width = edge_grads.shape
         partials = source.new_empty(min(edges, _PARTIAL_ELEMENTS // width + 1), 3, width, dtype=torch.float32)
         self._stage(run, index, source, grad, edge_grads, partials)
         return edge_grads, partials.sum(0)
-
-
-def _linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if bias is None:
-        torch.mm(x, weight.T, out=out)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)
 
 
 class _Totals:
@@ -172,7 +188,7 @@ class _Totals:
         self._sums: dict[Tensor, Tensor] = {}
 
     def add(self, target: Tensor | None, share: Tensor) -> None:
-        if target is not None:
+        if target is not None and share is not target:
             self._sums[target] = self._sums[target].float().add_(share) if target in self._sums else share
 
     def write(self) -> None:

@@ -23,7 +23,7 @@ Aggregate = Literal["sum", "mean"]
 EDGE_BUDGET_BYTES = 256 * 2**20
 """Forward keeps one edge-sized tensor if it is no larger than this. Otherwise backward computes it again."""
 
-# Up to this many inputs, repeating the first layer's products costs less than storing them.
+# Up to this many inputs, repeating the first layer's products costs a CPU less than storing them.
 _CHEAP_INPUTS = 64
 
 _CLASSIC_NAMES = {
@@ -160,7 +160,8 @@ def _plan(
         return _Plan(options, (False, 0))
     wanted = layers[max(1, stages - 1) if pairs else 1 : stages]  # a graph keeps one tensor, and rows keep all
     size = _counts(x, pairs)[1] * sum(layer.weight.shape[0] for layer in wanted) * x.element_size()
-    return _Plan(options, (bool(x.shape[-1] > _CHEAP_INPUTS), len(wanted) if size <= budget else 0))
+    keep_nodes = x.is_cuda or bool(x.shape[-1] > _CHEAP_INPUTS)
+    return _Plan(options, (keep_nodes, len(wanted) if size <= budget else 0))
 
 
 def _counts(x: Tensor, pairs: bool) -> tuple[int, int]:
@@ -173,6 +174,8 @@ def _is_better_unfused(x: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the time would go to each thread's copy of the weights, or to vectors with one lane in use."""
     if torch.compiler.is_compiling():
         return False
+    if x.is_cuda:
+        return len(layers) == 1 and layers[0].eps is None  # there is nothing to fuse
     weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]
     is_one_lane = len(layers[0].weight) == 1 and x.numel() >= 2**15
     return rows > native.FEW_ROWS and (is_one_lane or (weights >= 2**18 * len(layers) and rows < 512))

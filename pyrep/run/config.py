@@ -50,9 +50,9 @@ class RunConfig(Checked):
     """cpu, cuda, cuda:N, or auto for a GPU if there is one."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """bf16 runs the networks under autocast. Weights and losses stay float32."""
-    graph: Literal["auto", "on", "off"] = "auto"
-    """Record the update once, and replay it. auto does so for MPR and CARE on the CPU. on also makes a CUDA graph on
-    a GPU, which is unchecked on real hardware. Turn it off if you add hooks or Python logic to the update."""
+    graph: Literal["on", "off"] = "on"
+    """Record the update once, and replay it. On a GPU that is a CUDA graph. Turn it off if you add hooks or Python
+    logic to the update."""
     checkpoint_seconds: Unsigned = 60.0
     """Time between checkpoints, or longer if saving would take over 1% of the run. 0 saves at every step."""
 

@@ -39,7 +39,7 @@ def replayed(
     replay: Update = detached
     if device.type == "cuda" and graph == "on":
         replay = _CudaGraph(detached, optimisers, device)
-    elif device.type == "cpu" and graph != "off":
+    elif device.type == "cpu" and graph == "on":
         replay = _CpuGraph(detached)
     averages = [] if owner is None else [module for module in owner.modules() if isinstance(module, EMA)]
 

@@ -21,7 +21,7 @@ if(EMULATE_AVX512)
   target_compile_options(_native PRIVATE "-D__builtin_cpu_supports(feature)=true")
 endif()
 
-set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
 target_sources(_native PRIVATE runtime.cpp ${cuda_sources})
 target_include_directories(_native PRIVATE include)
 target_compile_definitions(_native PRIVATE PYREP_WITH_CUDA PYREP_CUDA_SHIM PYREP_CUDA_TARGETS="shim")

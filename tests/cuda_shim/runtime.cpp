@@ -15,7 +15,7 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 constexpr size_t kMaxSharedBytes = 48 * 1024;  // without opting in to more
 namespace pyrep::cuda {
-double block_memory[kMaxSharedBytes / sizeof(double)];
+alignas(16) double block_memory[kMaxSharedBytes / sizeof(double)];
 }
 
 // The tests read and set these through ctypes.

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pyrep.ops import _backend, _edge_messages_cuda, _shortcuts, _workspace
+from pyrep.ops import _backend, _edge_messages_cuda, _products_cuda, _shortcuts, _workspace
 from tests import cuda_shim
 from tests.conftest import needs_gpu
 
@@ -27,6 +27,7 @@ def use_shim(monkeypatch, *, cramped=False):
     if cramped:
         monkeypatch.setattr(_edge_messages_cuda, "CHUNK_ELEMENTS", 1500)
         monkeypatch.setattr(_edge_messages_cuda, "_PARTIAL_ELEMENTS", 100)
+        monkeypatch.setattr(_products_cuda, "MOST_PRODUCTS", 2**19)
 
 
 @pytest.fixture(params=BACKENDS)
@@ -56,6 +57,13 @@ def _poisoned_memory(monkeypatch):
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    """By default cuDNN rounds float32 to TF32."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture

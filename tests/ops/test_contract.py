@@ -49,6 +49,12 @@ def _compiles_the_kernels(request, monkeypatch):
         monkeypatch.setattr(_op, "INLINED_WORK", 0)
 
 
+@pytest.fixture
+def has_kernel(request, device):
+    """A GPU leaves convolutions and single linear layers to torch."""
+    return device == "cpu" or not any(name in request.node.name for name in ("conv2d", "frame_maps", "mlp-wide"))
+
+
 class Calling(torch.nn.Module):
     def __init__(self, sample, module=ops):
         super().__init__()
@@ -83,11 +89,11 @@ def same_bits(results, others):
 
 
 @every_op
-def test_opcheck(make, device):
+def test_opcheck(make, device, has_kernel):
     sample = make().to(torch.float32, device)
     with Recording() as recording:
         sample.results()
-    assert len(recording.calls) == 1 + sample.differentiable
+    assert len(recording.calls) == has_kernel * (1 + sample.differentiable)
     for index, (op, args, _) in enumerate(recording.calls):
         wants_grad = sample.differentiable and index == 0
 
@@ -99,13 +105,13 @@ def test_opcheck(make, device):
 
 @every_op
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_compile(make, dynamic, device):
+def test_compile(make, dynamic, device, has_kernel):
     torch.compiler.reset()
     sample = make().to(torch.float32, device)
     compiled = torch.compile(Calling(sample), fullgraph=True, dynamic=dynamic)
     with profile() as trace:
         assert passes(sample, compiled)
-    assert any(event.name.startswith("pyrep::") for event in trace.events())
+    assert any(event.name.startswith("pyrep::") for event in trace.events()) == has_kernel
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name != "ema_update_"])
@@ -216,13 +222,14 @@ def test_checkpointing(make, reentrant, device):
 
 
 @differentiable_ops
-def test_func_grad_runs_the_kernels(make, device):
+def test_func_grad_runs_the_kernels(make, device, has_kernel):
     sample = make().to(torch.float32, device)
     out, *expected = sample.results()
     gradient = torch.func.grad(lambda *xs: (sample.call(ops, *xs) * probe(out)).sum(), tuple(range(len(expected))))
     with profile() as trace:
         assert same_bits(gradient(*sample.tensors), expected)
-    assert any(event.name.startswith("pyrep::") and event.name.endswith("_backward") for event in trace.events())
+    names = [event.name for event in trace.events()]
+    assert any(name.startswith("pyrep::") and name.endswith("_backward") for name in names) == has_kernel
 
 
 @every_op

@@ -13,10 +13,11 @@ pytestmark = needs_gpu
 def step_for(sample):
     """Forward and backward, with nothing copied from the host."""
     grad = probe(sample.call(ops, *sample.tensors))
+    leaves = [tensor for tensor in sample.tensors if tensor.requires_grad]
 
     def step():
         out = sample.call(ops, *sample.tensors)
-        return [out.detach(), *(torch.autograd.grad(out, sample.tensors, grad) if sample.differentiable else ())]
+        return [out.detach(), *(torch.autograd.grad(out, leaves, grad) if leaves else ())]
 
     return step
 

@@ -114,6 +114,16 @@ def case_id(case):
     return "-".join(words).replace(" ", "_").replace("'", "")
 
 
+def check_every_dtype(sample, backend):
+    for dtype in backend.dtypes:
+        typed = sample.to(dtype, backend.device)
+        if backend.device == "cuda" and sample.call.__qualname__.startswith("conv2d"):
+            # It is torch's there, which in 16 bits rounds before it adds the bias, and so flips more ReLUs.
+            torch.testing.assert_close(typed.results(), typed.results(ops.reference), rtol=0, atol=0)
+        else:
+            assert typed.excess() <= 1, dtype
+
+
 def test_every_public_op_has_a_sample_and_a_reference():
     assert (
         set(s.SAMPLES)
@@ -125,9 +135,7 @@ def test_every_public_op_has_a_sample_and_a_reference():
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 @pytest.mark.usefixtures("stamps_always")
 def test_matches_the_reference(case, backend):
-    sample = case()
-    for dtype in backend.dtypes:
-        assert sample.to(dtype, backend.device).excess() <= 1, dtype
+    check_every_dtype(case(), backend)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.func is s.conv2d], ids=case_id)
@@ -137,8 +145,7 @@ def test_matches_the_reference_with_channels_last(case, last, backend):
     sample = case()
     turned = sample.channels_last().tensors
     sample = replace(sample, tensors=[turned[i] if i in last else t for i, t in enumerate(sample.tensors)])
-    for dtype in backend.dtypes:
-        assert sample.to(dtype, backend.device).excess() <= 1, dtype
+    check_every_dtype(sample, backend)
 
 
 @pytest.mark.parametrize(("outputs", "kernel"), [(11, 1), (11, 3), (1, 3)])

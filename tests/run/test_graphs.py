@@ -12,7 +12,7 @@ from pyrep.agents.mpr.update import Learner as MprLearner
 from pyrep.errors import InputError
 from pyrep.run.graphs import FIRST_CALLS, replayed, replayed_policy
 from tests.conftest import needs_gpu
-from tests.learners import CASES, add_frames, add_transitions, care_learner, mpr_learner
+from tests.learners import CASES, add_frames, add_transitions, care_learner, cswm_learner, mpr_learner
 
 
 def train(learner):
@@ -49,10 +49,19 @@ def test_a_profiler_sees_the_kernels_of_a_replay():
     assert not any(name.startswith("autograd::") for name in names)
 
 
+# With those in CASES, every other route that an update can take.
+OTHER_PRESETS = {
+    cswm_learner: ["quick", "no-gnn", "unfactored", "pixel-loss", "ae"],
+    mpr_learner: ["spr", "no-momentum", "k0", "rainbow"],
+    care_learner: ["sac", "task-encoder", "multi-head", "film", "single-task", "authors-attention"],
+}
+GPU_CASES = CASES | {name: (make, {"preset": name}) for make, names in OTHER_PRESETS.items() for name in names}
+
+
 @needs_gpu
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", GPU_CASES)
 def test_a_cuda_graph_trains_as_the_update_does(case):
-    make, settings = CASES[case]
+    make, settings = GPU_CASES[case]
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         eager, graph = (train(make("cuda", graph=graph, **settings)) for graph in ("off", "on"))
     torch.testing.assert_close(graph, eager, rtol=1e-3, atol=1e-4)
@@ -90,7 +99,7 @@ def test_a_replayed_policy_follows_its_inputs_weights_and_noise(method, device):
 )
 def test_an_update_that_cannot_be_replayed_is_refused(loss):
     weight, calls = torch.ones(1, requires_grad=True), itertools.count()
-    update = replayed(lambda: {"loss": loss(weight, next(calls))}, weight.device, "auto")
+    update = replayed(lambda: {"loss": loss(weight, next(calls))}, weight.device, "on")
     with pytest.raises(InputError, match="--graph off"):
         for _ in range(3):
             update()

@@ -11,6 +11,7 @@
 #define __global__
 #define __device__
 #define __shared__
+#define __align__(bytes)
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -44,6 +45,8 @@ uint64_t exchange(unsigned mask, uint64_t bits, int lane_xor);
 }  // namespace shim
 
 void __syncthreads();
+
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return uint64_t(static_cast<unsigned __int128>(a) * b >> 64); }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
