@@ -37,7 +37,7 @@ step tests 170 "op tests" "${pytest[@]}" tests/ops -k cuda --ignore tests/ops/te
 step streams 170 "side stream and graph capture" "${pytest[@]}" tests/ops/test_cuda_streams.py &
 step graphs 170 "graph replay against eager updates" "${pytest[@]}" tests/run/test_graphs.py -k cuda_graph &
 for tool in memcheck racecheck synccheck; do
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 step sanitizer 170 "$tool" \
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$tool" 170 "$tool" \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=pyrep \
     "${pytest[@]}" tests/ops/test_values.py -k "cuda and test_matches_the_reference" &
 done
