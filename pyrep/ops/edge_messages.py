@@ -172,10 +172,10 @@ def _counts(x: Tensor, pairs: bool) -> tuple[int, int]:
 
 def _is_better_unfused(x: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the time would go to each thread's copy of the weights, or to vectors with one lane in use."""
-    if torch.compiler.is_compiling():
-        return False
     if x.is_cuda:
         return len(layers) == 1 and layers[0].eps is None  # there is nothing to fuse
+    if torch.compiler.is_compiling():
+        return False
     weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]
     is_one_lane = len(layers[0].weight) == 1 and x.numel() >= 2**15
     return rows > native.FEW_ROWS and (is_one_lane or (weights >= 2**18 * len(layers) and rows < 512))

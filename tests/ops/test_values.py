@@ -206,6 +206,13 @@ def test_recomputing_the_edges_matches_too(case, backend, monkeypatch):
     assert case().to(torch.float32, backend.device).excess() <= 1
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.func is s.edge_messages], ids=case_id)
+def test_keeping_the_nodes_products_as_a_gpu_does_matches_too(case, backend, monkeypatch):
+    monkeypatch.setattr(edge_module, "_CHEAP_INPUTS", 0)
+    monkeypatch.setattr(_plans, "_plans", {})
+    assert case().to(torch.float32, backend.device).excess() <= 1
+
+
 @pytest.mark.parametrize(
     "case",
     [
