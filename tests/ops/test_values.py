@@ -115,12 +115,13 @@ def case_id(case):
 
 
 def check_every_dtype(sample, backend):
+    is_torchs = backend.device == "cuda" and sample.call.__qualname__.startswith("conv2d")
     for dtype in backend.dtypes:
         typed = sample.to(dtype, backend.device)
-        if backend.device == "cuda" and sample.call.__qualname__.startswith("conv2d"):
-            # It is torch's there, which in 16 bits rounds before it adds the bias, and so flips more ReLUs.
+        if is_torchs:
             torch.testing.assert_close(typed.results(), typed.results(ops.reference), rtol=0, atol=0)
-        else:
+        # In float16, torch's own convolution with a ReLU can miss the tolerance.
+        if not (is_torchs and sample.kinked and dtype == torch.float16):
             assert typed.excess() <= 1, dtype
 
 
