@@ -1,6 +1,7 @@
 """Records an update once and replays it, since these small networks spend much of their time in Python and launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,9 @@ from pyrep.run.recording import Recording
 
 Update = Callable[[], dict[str, Tensor]]
 
-# They build what is built on first use: Adam's moments, cuBLAS's workspaces and cuDNN's plans.
+# They build what is built on first use: Adam's moments, cuBLAS's handles and cuDNN's plans.
 FIRST_CALLS = 3
-STREAMS = 8
+STREAMS = 16
 """How many ops a CUDA graph may run side by side."""
 
 
@@ -86,6 +87,19 @@ class _CpuGraph:
         return latest.outputs
 
 
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Makes a capture allocate cuBLAS's workspaces in its graph's memory, and share them with nothing later.
+
+    torch frees the shared ones under a live graph, when `torch.compile` records a graph or another is deleted.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 class _CudaGraph:
     """The first calls branch too, so that they take the same routes and prepare every stream."""
 
@@ -104,7 +118,7 @@ class _CudaGraph:
             return self._outputs
         if self._calls == FIRST_CALLS + 1:
             self._set_capturable(True)
-            with torch.cuda.device(first.device), torch.cuda.graph(self._graph, stream=first):
+            with _own_workspaces(), torch.cuda.device(first.device), torch.cuda.graph(self._graph, stream=first):
                 self._outputs = self._branched()
             self._set_capturable(False)
         self._graph.replay()

@@ -14,6 +14,7 @@ from pyrep.agents.cswm.sampling import Batch, Sampler
 from pyrep.agents.cswm.update import Learner, contrastive_loss
 from pyrep.errors import InputError
 from pyrep.ops.samples import relative_error
+from tests.conftest import needs_gpu
 
 SIZES = ["small", "medium", "large"]
 CPU = torch.device("cpu")
@@ -87,6 +88,23 @@ def test_a_wide_chunked_extractor_equals_a_whole_one():
         (out * torch.linspace(-1, 2, out.numel()).view(out.shape)).square().sum().backward()
     pairs = [(a.weight.grad, b.weight.grad) for a, b in zip(chunked.convs, whole.convs, strict=True)]
     assert max(relative_error(*pair) for pair in [(maps, expected), *pairs]) < 1e-4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_small_extractors_products_equal_its_convolutions(device, dtype, training):
+    tiled, frames = Extractor("small", 3, 8, 4).train(training), torch.randint(256, (5, 3, 23, 41), dtype=torch.uint8)
+    for conv in tiled.convs:
+        torch.nn.init.normal_(conv.bias)
+    whole = copy.deepcopy(tiled).double()
+    maps = tiled.to(device)._from_tiles((frames if dtype == torch.uint8 else frames / 255).to(device)).sigmoid().cpu()
+    for out in (maps, expected := whole(frames.double() / 255)):
+        (out * torch.linspace(-1, 2, out.numel()).view(out.shape)).square().sum().backward()
+    pairs = [(a.weight.grad, b.weight.grad) for a, b in zip(tiled.convs, whole.convs, strict=True)]
+    pairs += zip(tiled.buffers(), whole.buffers(), strict=True)
+    for actual, exact in [(maps, expected), *pairs]:
+        torch.testing.assert_close(actual.cpu().double(), exact.double(), rtol=1e-4, atol=1e-4)
 
 
 def test_tiles_equal_a_transposed_convolution():

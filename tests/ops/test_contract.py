@@ -51,8 +51,8 @@ def _compiles_the_kernels(request, monkeypatch):
 
 @pytest.fixture
 def has_kernel(request, device):
-    """A GPU leaves convolutions and single linear layers to torch."""
-    return device == "cpu" or not any(name in request.node.name for name in ("conv2d", "frame_maps", "mlp-wide"))
+    """A GPU leaves convolutions, and MLPs in float32, to torch."""
+    return device == "cpu" or not any(name in request.node.name for name in ("conv2d", "frame_maps", "mlp"))
 
 
 class Calling(torch.nn.Module):

@@ -67,6 +67,18 @@ def test_a_cuda_graph_trains_as_the_update_does(case):
     torch.testing.assert_close(graph, eager, rtol=1e-3, atol=1e-4)
 
 
+@needs_gpu
+def test_a_cuda_graph_survives_the_compilers_graphs():
+    """So long a sum needs a cuBLAS workspace."""
+    rows = torch.ones(64, 2**15, device="cuda")
+    update = replayed(lambda: {"product": rows @ rows.T}, rows.device, "on")
+    compiled = torch.compile(torch.sin, mode="reduce-overhead")
+    for call in [update] * (FIRST_CALLS + 1) + [partial(compiled, rows)] * 3:
+        call()
+    rows.fill_(2)
+    assert update()["product"].unique().tolist() == [4 * 2**15]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu, id="cuda_graph")])
 @pytest.mark.parametrize("method", ["mpr", "care"])
 def test_a_replayed_policy_follows_its_inputs_weights_and_noise(method, device):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pyrep import ops
 from pyrep.agents.cswm.chunked_convs import chunked_convs, track_moments
 from pyrep.errors import InputError
+from pyrep.ops._precision import autocast_dtype
 
 
 class Conv(NamedTuple):
@@ -53,6 +54,8 @@ class Extractor(nn.Module):
             if background is not None:
                 return self._from_changes(images, background).sigmoid()
             return chunked_convs(images, self.convs, self.norms, self.slope).sigmoid_()
+        if self.size == "small" and not images.is_cpu:
+            return self._from_tiles(images).sigmoid()
         dtype = next(self.parameters()).dtype
         x = self.convs[0](images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype))
         for norm, conv in zip(self.norms, self.convs[1:], strict=True):
@@ -60,6 +63,19 @@ class Extractor(nn.Module):
                 x = x.contiguous()  # with channels last, torch sums BatchNorm's statistics in one float
             x = conv(nn.functional.leaky_relu_(norm(x), self.slope))
         return x.sigmoid()
+
+    def _from_tiles(self, images: Tensor) -> Tensor:
+        """The small extractor's kernels do not overlap, so they are matrix products. cuDNN is slow on them."""
+        first, second, norm = cast(Any, (*self.convs, *self.norms))
+        side, (rows, columns) = REDUCTION["small"], map_shape("small", *images.shape[2:])
+        pixels = images[:, :, : rows * side, : columns * side].permute(0, 2, 3, 1)
+        tiles = pixels.unflatten(2, (columns, side)).unflatten(1, (rows, side)).transpose(2, 3)
+        weight = first.weight.permute(0, 2, 3, 1).flatten(1)
+        # One pass gathers and converts the pixels, and the weight takes their scale.
+        tiles = tiles.to(autocast_dtype(images) or weight.dtype, memory_format=torch.contiguous_format).flatten(3)
+        x = nn.functional.linear(tiles, weight / 255 if images.dtype == torch.uint8 else weight, first.bias)
+        x = norm(x.permute(0, 3, 1, 2)).relu_().permute(0, 2, 3, 1)
+        return nn.functional.linear(x, second.weight.flatten(1), second.bias).permute(0, 3, 1, 2)
 
     def _from_changes(self, images: Tensor, background: Tensor) -> Tensor:
         first, second, norm = cast(Any, (*self.convs, *self.norms))
