@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyrep.ops._precision import autocast_dtype
 from pyrep.ops.conv2d import conv2d, gradients
 
 CHUNK_ELEMENTS = 1_300_000
@@ -24,8 +25,7 @@ CHUNK_ELEMENTS = 1_300_000
 
 def chunked_convs(frames: Tensor, convs: Any, norms: Any, slope: float) -> Tensor:
     """conv, (norm, leaky ReLU, conv)... on uint8 frames over 255, in training mode."""
-    autocast = torch.is_autocast_enabled("cpu")
-    dtype = torch.get_autocast_dtype("cpu") if autocast else convs[0].weight.dtype
+    dtype = autocast_dtype(frames) or convs[0].weight.dtype
     weights = [convs[0].weight / 255, *(conv.weight for conv in convs[1:])]
     tensors = [t.to(dtype) for weight, conv in zip(weights, convs, strict=True) for t in (weight, conv.bias)]
     tensors += [t for norm in norms for t in (norm.weight, norm.bias)]
