@@ -36,6 +36,32 @@ void interleave_four(const StackFrames& op, int64_t stack, int64_t y, int64_t sh
   for (int64_t x = end; x < width; ++x) pixel(x, width - 1);
 }
 
+// Pixels [first, last) of a row. Without kChannels, their number is known only at run time.
+template <int kChannels>
+void interleave_pixels(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t last,
+                       uint8_t* __restrict to) {
+  const int64_t channels = kChannels ? kChannels : op.channels, depth = op.depth, planes = depth * channels;
+  const int64_t begin = larger(first, smaller(-shift, last)), end = larger(begin, smaller(op.width - shift, last));
+  for (int64_t layer = 0; layer < depth; ++layer) {
+    const uint8_t* row = source_row(op, stack, layer, y);
+    const auto place = [=](int64_t x) PYREP_ALWAYS { return to + (x - first) * planes + layer * channels; };
+    if (!row) {
+      for (int64_t x = first; x < last; ++x) __builtin_memset(place(x), 0, channels);
+      continue;
+    }
+    for (int64_t x = first; x < begin; ++x) __builtin_memcpy(place(x), row, channels);
+    if (depth == 1 && begin < end)
+      __builtin_memcpy(place(begin), row + (begin + shift) * channels, (end - begin) * channels);
+    else
+      for (int64_t x = begin; x < end; ++x) __builtin_memcpy(place(x), row + (x + shift) * channels, channels);
+    for (int64_t x = end; x < last; ++x) __builtin_memcpy(place(x), row + (op.width - 1) * channels, channels);
+  }
+}
+
+constexpr decltype(&interleave_pixels<0>) kInterleavers[] = {
+    interleave_pixels<0>, interleave_pixels<1>, interleave_pixels<2>, interleave_pixels<3>, interleave_pixels<4>};
+
+// For pixels that are longer than a stretch.
 void interleave_any(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t count,
                     uint8_t* to) {
   const int64_t planes = op.depth * op.channels;
@@ -50,16 +76,19 @@ void interleave_any(const StackFrames& op, int64_t stack, int64_t y, int64_t shi
 template <class T>
 void fill_stacks(const StackFrames op, int64_t begin, int64_t end) {
   using Acc = AccOf<T>;
-  const int64_t row_size = op.width * op.depth * op.channels;
+  const int64_t planes = op.depth * op.channels, row_size = op.width * planes;
+  const int64_t pixels = kStretch / larger(planes, 1), stretch = pixels ? pixels * planes : kStretch;
+  const auto interleave = kInterleavers[op.channels <= 4 ? op.channels : 0];
   const bool four = op.depth == 4 && op.channels == 1 && row_size <= kStretch;
   uint8_t bytes[kStretch] = {};
   for (int64_t stack = begin; stack < end; ++stack) {
     const Acc gain = load(static_cast<const T*>(op.gains) + stack, 1)[0];
     const int64_t shift = clamp_shift(op.shifts[2 * stack + 1], op.width);
     for (int64_t y = 0; y < op.height; ++y)
-      for (int64_t first = 0; first < row_size; first += kStretch) {
-        const int64_t count = smaller(kStretch, row_size - first);
+      for (int64_t first = 0, x = 0; first < row_size; first += stretch, x += pixels) {
+        const int64_t count = smaller(stretch, row_size - first);
         if (four) interleave_four(op, stack, y, shift, bytes);
+        else if (pixels) interleave(op, stack, y, shift, x, smaller(x + pixels, op.width), bytes);
         else interleave_any(op, stack, y, shift, first, count, bytes);
         T* out = static_cast<T*>(op.out) + (stack * op.height + y) * row_size + first;
         for_each_vector<T>(0, count, [&](int64_t i, auto lanes) PYREP_ALWAYS {

@@ -35,7 +35,7 @@ ARGUMENTS = {
     "batch_hinge_loss": st.tuples(st.integers(0, 20), st.integers(1, 5), small),
     "cosine_loss": st.tuples(small, small, st.integers(2, 70)),
     "count_closer": st.tuples(small, st.integers(0, 140), small),
-    "stack_frames": st.tuples(small, st.integers(3, 5), small, st.integers(0, 70), st.integers(1, 2)),
+    "stack_frames": st.tuples(small, st.integers(1, 5), small, st.integers(0, 70), st.integers(1, 5)),
     "ema_update_": st.tuples(st.integers(1, 4), st.integers(0, 70)),
 }
 OPTIONS = {

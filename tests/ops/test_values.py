@@ -92,6 +92,8 @@ CASES = [
         partial(s.stack_frames, *sizes)
         for sizes in [(9, 4, 84, 84), (9, 4, 2, 3), (3, 3, 5, 8, 3), (2, 4, 2, 300), (2, 7, 1, 2, 170)]
     ],
+    # Rows of several stretches, the last of them shorter than the shift.
+    *[partial(s.stack_frames, 9, *sizes) for sizes in [(1, 2, 343, 3), (3, 2, 115, 3), (1, 2, 9, 300), (2, 2, 1025)]],
     *[partial(s.stack_frames, *sizes) for sizes in [(0,), (2, 0), (2, 4, 3, 0)]],
     partial(s.stack_frames, frames=0),
 ]
