@@ -62,14 +62,13 @@ constexpr decltype(&interleave_pixels<0>) kInterleavers[] = {
     interleave_pixels<0>, interleave_pixels<1>, interleave_pixels<2>, interleave_pixels<3>, interleave_pixels<4>};
 
 // For pixels that are longer than a stretch.
-void interleave_any(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t count,
-                    uint8_t* to) {
+void interleave_long(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t count,
+                     uint8_t* to) {
   const int64_t planes = op.depth * op.channels;
-  for (int64_t offset = 0; offset < smaller(planes, count); ++offset) {
-    const int64_t plane = (first + offset) % planes, channel = plane % op.channels;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t x = (first + i) / planes + shift, plane = (first + i) % planes, channel = plane % op.channels;
     const uint8_t* row = source_row(op, stack, plane / op.channels, y);
-    for (int64_t i = offset, x = (first + offset) / planes + shift; i < count; i += planes, ++x)
-      to[i] = row ? row[clamp_coordinate(x, op.width) * op.channels + channel] : 0;
+    to[i] = row ? row[clamp_coordinate(x, op.width) * op.channels + channel] : 0;
   }
 }
 
@@ -89,7 +88,7 @@ void fill_stacks(const StackFrames op, int64_t begin, int64_t end) {
         const int64_t count = smaller(stretch, row_size - first);
         if (four) interleave_four(op, stack, y, shift, bytes);
         else if (pixels) interleave(op, stack, y, shift, x, smaller(x + pixels, op.width), bytes);
-        else interleave_any(op, stack, y, shift, first, count, bytes);
+        else interleave_long(op, stack, y, shift, first, count, bytes);
         T* out = static_cast<T*>(op.out) + (stack * op.height + y) * row_size + first;
         for_each_vector<T>(0, count, [&](int64_t i, auto lanes) PYREP_ALWAYS {
           store(out + i, gain * load_bytes(bytes + i, Acc{}), lanes);
