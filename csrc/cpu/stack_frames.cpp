@@ -22,44 +22,43 @@ PYREP_INLINE Vec<double> load_bytes(const uint8_t* from, double) {
   return values;
 }
 
-// Four grey layers, as in Atari: the compiler vectorises the middle of the row.
-void interleave_four(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, uint8_t* __restrict to) {
-  static const uint8_t kBlack[kStretch / 4] = {};
-  const uint8_t* rows[4];
-  for (int s = 0; s < 4; ++s) rows[s] = source_row(op, stack, s, y) ? source_row(op, stack, s, y) : kBlack;
-  const auto pixel = [&](int64_t x, int64_t from) PYREP_ALWAYS {
-    for (int s = 0; s < 4; ++s) to[4 * x + s] = rows[s][from];
-  };
-  const int64_t width = op.width, begin = larger(0, -shift), end = smaller(width, width - shift);
-  for (int64_t x = 0; x < begin; ++x) pixel(x, 0);
-  for (int64_t x = begin; x < end; ++x) pixel(x, x + shift);
-  for (int64_t x = end; x < width; ++x) pixel(x, width - 1);
-}
-
-// Pixels [first, last) of a row. Without kChannels, their number is known only at run time.
-template <int kChannels>
+// Pixels [first, last) of a row. A size of 0 is known only at run time. Given kDepth, one pass writes every layer,
+// which the compiler vectorises.
+template <int kChannels, int kDepth = 0>
 void interleave_pixels(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t last,
                        uint8_t* __restrict to) {
-  const int64_t channels = kChannels ? kChannels : op.channels, depth = op.depth, planes = depth * channels;
+  static const uint8_t kBlack[kStretch] = {};
+  constexpr int kAtOnce = kDepth ? kDepth : 1;
+  const int64_t channels = kChannels ? kChannels : op.channels, depth = kDepth ? kDepth : op.depth;
   const int64_t begin = larger(first, smaller(-shift, last)), end = larger(begin, smaller(op.width - shift, last));
-  for (int64_t layer = 0; layer < depth; ++layer) {
-    const uint8_t* row = source_row(op, stack, layer, y);
-    const auto place = [=](int64_t x) PYREP_ALWAYS { return to + (x - first) * planes + layer * channels; };
-    if (!row) {
-      for (int64_t x = first; x < last; ++x) __builtin_memset(place(x), 0, channels);
-      continue;
-    }
-    for (int64_t x = first; x < begin; ++x) __builtin_memcpy(place(x), row, channels);
-    if (depth == 1 && begin < end)
-      __builtin_memcpy(place(begin), row + (begin + shift) * channels, (end - begin) * channels);
-    else
-      for (int64_t x = begin; x < end; ++x) __builtin_memcpy(place(x), row + (x + shift) * channels, channels);
-    for (int64_t x = end; x < last; ++x) __builtin_memcpy(place(x), row + (op.width - 1) * channels, channels);
+  for (int64_t layer = 0; layer < depth; layer += kAtOnce) {
+    const uint8_t* rows[kAtOnce];
+    for (int s = 0; s < kAtOnce; ++s) rows[s] = source_row(op, stack, layer + s, y);
+    const auto copy = [&](int64_t start, int64_t count, int64_t source, int64_t step) PYREP_ALWAYS {
+      if (!count) return;
+      const uint8_t* from[kAtOnce];
+      for (int s = 0; s < kAtOnce; ++s) from[s] = rows[s] ? rows[s] + source * channels : kBlack;
+      uint8_t* place = to + ((start - first) * depth + layer) * channels;
+      if (depth == 1 && step) return void(__builtin_memcpy(place, from[0], count * channels));
+      for (int64_t x = 0; x < count; ++x)
+        for (int s = 0; s < kAtOnce; ++s)
+          __builtin_memcpy(place + (x * depth + s) * channels, from[s] + x * step * channels, channels);
+    };
+    copy(first, begin - first, 0, 0);
+    copy(begin, end - begin, begin + shift, 1);
+    copy(end, last - end, op.width - 1, 0);
   }
 }
 
-constexpr decltype(&interleave_pixels<0>) kInterleavers[] = {
-    interleave_pixels<0>, interleave_pixels<1>, interleave_pixels<2>, interleave_pixels<3>, interleave_pixels<4>};
+auto interleaver_for(const StackFrames& op) {
+  constexpr decltype(&interleave_pixels<0>) kByChannels[] = {
+      interleave_pixels<0>, interleave_pixels<1>, interleave_pixels<2>, interleave_pixels<3>, interleave_pixels<4>};
+  constexpr decltype(&interleave_pixels<0>) kGreyByDepth[] = {interleave_pixels<1>, interleave_pixels<1>,
+                                                              interleave_pixels<1, 2>, interleave_pixels<1, 3>,
+                                                              interleave_pixels<1, 4>};
+  if (op.channels == 1 && op.depth <= 4) return kGreyByDepth[op.depth];
+  return kByChannels[op.channels <= 4 ? op.channels : 0];
+}
 
 // For pixels that are longer than a stretch.
 void interleave_long(const StackFrames& op, int64_t stack, int64_t y, int64_t shift, int64_t first, int64_t count,
@@ -77,8 +76,7 @@ void fill_stacks(const StackFrames op, int64_t begin, int64_t end) {
   using Acc = AccOf<T>;
   const int64_t planes = op.depth * op.channels, row_size = op.width * planes;
   const int64_t pixels = kStretch / larger(planes, 1), stretch = pixels ? pixels * planes : kStretch;
-  const auto interleave = kInterleavers[op.channels <= 4 ? op.channels : 0];
-  const bool four = op.depth == 4 && op.channels == 1 && row_size <= kStretch;
+  const auto interleave = interleaver_for(op);
   uint8_t bytes[kStretch] = {};
   for (int64_t stack = begin; stack < end; ++stack) {
     const Acc gain = load(static_cast<const T*>(op.gains) + stack, 1)[0];
@@ -86,8 +84,7 @@ void fill_stacks(const StackFrames op, int64_t begin, int64_t end) {
     for (int64_t y = 0; y < op.height; ++y)
       for (int64_t first = 0, x = 0; first < row_size; first += stretch, x += pixels) {
         const int64_t count = smaller(stretch, row_size - first);
-        if (four) interleave_four(op, stack, y, shift, bytes);
-        else if (pixels) interleave(op, stack, y, shift, x, smaller(x + pixels, op.width), bytes);
+        if (pixels) interleave(op, stack, y, shift, x, smaller(x + pixels, op.width), bytes);
         else interleave_long(op, stack, y, shift, first, count, bytes);
         T* out = static_cast<T*>(op.out) + (stack * op.height + y) * row_size + first;
         for_each_vector<T>(0, count, [&](int64_t i, auto lanes) PYREP_ALWAYS {

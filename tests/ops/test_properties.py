@@ -36,7 +36,7 @@ ARGUMENTS = {
     "cosine_loss": st.tuples(small, small, st.integers(2, 70)),
     "count_closer": st.tuples(small, st.integers(0, 140), small),
     "stack_frames": st.one_of(
-        st.tuples(small, st.just(4), small, st.integers(0, 70), st.just(1)),  # Atari's stacks have their own route
+        st.tuples(small, st.integers(2, 4), small, st.integers(0, 70), st.just(1)),  # these have routes of their own
         st.tuples(small, st.integers(1, 5), small, st.integers(0, 70), st.integers(1, 5)),
     ),
     "ema_update_": st.tuples(st.integers(1, 4), st.integers(0, 70)),

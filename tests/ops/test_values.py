@@ -94,6 +94,7 @@ CASES = [
     ],
     # Rows of several stretches, the last of them shorter than the shift.
     *[partial(s.stack_frames, 9, *sizes) for sizes in [(1, 2, 343, 3), (3, 2, 115, 3), (1, 2, 9, 300), (2, 2, 1025)]],
+    *[partial(s.stack_frames, 9, depth, 2, 1024 // depth + 2) for depth in range(1, 6)],
     *[partial(s.stack_frames, *sizes) for sizes in [(0,), (2, 0), (2, 4, 3, 0)]],
     partial(s.stack_frames, frames=0),
 ]
