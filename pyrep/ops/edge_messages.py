@@ -172,8 +172,8 @@ def _counts(x: Tensor, pairs: bool) -> tuple[int, int]:
 
 def _is_better_unfused(x: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the time would go to each thread's copy of the weights, or to vectors with one lane in use."""
-    if x.is_cuda:  # in float32 torch is the quicker, and one plain layer has nothing to fuse
-        return x.dtype == torch.float32 or (len(layers) == 1 and layers[0].eps is None)
+    if x.is_cuda:  # cuBLAS is the quicker, so the CUDA kernels get rows only from a program exported on the CPU
+        return True
     if torch.compiler.is_compiling():
         return False
     weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.export.passes import move_to_device_pass
 from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -51,7 +52,7 @@ def _compiles_the_kernels(request, monkeypatch):
 
 @pytest.fixture
 def has_kernel(request, device):
-    """A GPU leaves convolutions, and MLPs in float32, to torch."""
+    """A GPU leaves convolutions and MLPs to torch."""
     return device == "cpu" or not any(name in request.node.name for name in ("conv2d", "frame_maps", "mlp"))
 
 
@@ -172,6 +173,14 @@ def test_export(make, strict):
     program = torch.export.load(saved)
     assert "pyrep" in program.graph_module.code
     assert passes(sample, program.module())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_mlp_exported_on_the_cpu_runs_on_any_device(dtype, device):
+    sample = SAMPLES["mlp"]().to(dtype)
+    program = move_to_device_pass(torch.export.export(Calling(sample), tuple(sample.tensors)), device)
+    assert "pyrep" in program.graph_module.code
+    assert passes(sample.to(dtype, device), program.module())
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name != "ema_update_"])
