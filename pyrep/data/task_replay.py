@@ -59,8 +59,9 @@ class TaskReplay:
         if not self.count:
             raise ValueError("there is nothing to sample yet")
         tasks, device = self.rows.shape[1], self.rows.device
-        # In order of age, neighbours come from like policies and leave the same ReLUs off, which the CPU skips.
-        steps = (torch.randint(2**62, (tasks, per_task), device=device) % self.filled).sort().values
+        steps = torch.randint(2**62, (tasks, per_task), device=device) % self.filled
+        if steps.is_cpu:  # neighbours in age come from like policies and leave the same ReLUs off, which it skips
+            steps = steps.sort().values
         rows = self.rows.flatten(0, 1).index_select(
             0, (steps * tasks + torch.arange(tasks, device=device)[:, None]).flatten()
         )

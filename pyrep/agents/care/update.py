@@ -87,7 +87,7 @@ class Learner:
                 features = agent.features(batch.states[tasks], agent.context()[tasks])
             actions, log_probabilities = agent.sample(features, tasks)
             entropy = -log_probabilities.mean(1)
-            value = agent.values(features.detach(), actions, tasks).amin(0).mean(1)
+            value = agent.values(features.detach(), actions, tasks).min(0).values.mean(1)
             return -temperatures[tasks] * entropy - value, entropy
 
         for parameter in self._q_parameters:  # so that no time goes to their gradients
