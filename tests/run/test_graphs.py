@@ -68,15 +68,16 @@ def test_a_cuda_graph_trains_as_the_update_does(case):
 
 
 @needs_gpu
-def test_a_cuda_graph_survives_the_compilers_graphs():
-    """So long a sum needs a cuBLAS workspace."""
-    rows = torch.ones(64, 2**15, device="cuda")
-    update = replayed(lambda: {"product": rows @ rows.T}, rows.device, "on")
-    compiled = torch.compile(torch.sin, mode="reduce-overhead")
-    for call in [update] * (FIRST_CALLS + 1) + [partial(compiled, rows)] * 3:
-        call()
-    rows.fill_(2)
-    assert update()["product"].unique().tolist() == [4 * 2**15]
+def test_a_cuda_graph_outlives_the_shared_workspaces():
+    """cuBLAS splits long sums through a workspace, and `torch.compile` frees those when it records a graph."""
+    inputs = [torch.ones(terms, width, device="cuda") for terms in (1280, 5120, 2**15) for width in (50, 400, 512)]
+    update = replayed(lambda: {str(i): x.T @ x for i, x in enumerate(inputs)}, inputs[0].device, "on")
+    for _ in range(FIRST_CALLS + 1):
+        update()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch._foreach_mul_(inputs, 2)
+    assert [product.unique().item() for product in update().values()] == [4 * len(x) for x in inputs]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu, id="cuda_graph")])
