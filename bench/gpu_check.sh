@@ -37,11 +37,13 @@ step tests 170 "op tests" "${pytest[@]}" tests/ops -k cuda --ignore tests/ops/te
 step streams 170 "side stream and graph capture" "${pytest[@]}" tests/ops/test_cuda_streams.py &
 step graphs 170 "graph replay against eager updates" "${pytest[@]}" \
   tests/run/test_graphs.py tests/cswm/test_model.py -k cuda &
-# With no features `edge_messages` runs only torch's kernels, and racecheck crashes on those.
 for tool in memcheck racecheck synccheck; do
+  cases="cuda and test_matches_the_reference"
+  # With no features `edge_messages` runs only torch's kernels, and racecheck crashes on those.
+  [ "$tool" = racecheck ] && cases+=" and not 2-3-0-8"
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$tool" 170 "$tool" \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=pyrep \
-    "${pytest[@]}" tests/ops/test_values.py -k "cuda and test_matches_the_reference and not 2-3-0-8" &
+    "${pytest[@]}" tests/ops/test_values.py -k "$cases" &
 done
 wait
 

@@ -87,6 +87,7 @@ class Learner:
                 features = agent.features(batch.states[tasks], agent.context()[tasks])
             actions, log_probabilities = agent.sample(features, tasks)
             entropy = -log_probabilities.mean(1)
+            # The backward pass of `min` has fewer kernels than that of `amin`.
             value = agent.values(features.detach(), actions, tasks).min(0).values.mean(1)
             return -temperatures[tasks] * entropy - value, entropy
 
