@@ -23,6 +23,16 @@ struct PairScratch {
   }
 };
 
+// Adds up the parts' copies of a square of `sums`, and transposes it.
+template <class Acc>
+PYREP_INLINE void turned_total(const Panels<Acc>& sums, const Parts& parts, int64_t row, int64_t column,
+                               Vec<Acc> (&square)[kLanes<Acc>]) {
+  for (int r = 0; r < kLanes<Acc>; ++r) square[r] = Vec<Acc>{};
+  for (int part = 0; part < parts.count; ++part)
+    for (int r = 0; r < kLanes<Acc>; ++r) square[r] += load(parts.copy_in(part, sums.at(row + r, column)));
+  transpose(square);
+}
+
 struct LinearUses {
   bool forward = false, input_grad = false, weight_grad = false;
   bool x_is_sparser = false;  // than y_grad, as far as the caller knows
@@ -94,6 +104,14 @@ class Linear {
                         start.from(0, first), Panels<Acc>(x_grad).from(0, first)});
   }
 
+  // For a single part. If the caller's tensor can hold the sums, they go there, and need not be written.
+  bool sum_gradient_in_place() {
+    const Rows<Acc> rows = rows_.gradient_in_place();
+    if (turned_ || !rows.data || inputs_ % kLanes<Acc>) return false;
+    weight_grad_ = rows;
+    return true;
+  }
+
   // weight_grad += y_grad^T x
   void add_weight_gradient(const Rows<Acc>& y_grad, const Rows<Acc>& x, int64_t count, PairScratch<Acc> scratch) {
     if (!uses_.weight_grad) return;
@@ -128,10 +146,8 @@ class Linear {
   void write_turned_gradient(const Panels<Acc>& sums, const Parts& parts) const {
     for_each_band(parts, [&](int64_t first, int64_t count) {
       for (int64_t k = 0; k < inputs_; k += kLanes<Acc>) {
-        Vec<Acc> square[kLanes<Acc>] = {};
-        for (int part = 0; part < parts.count; ++part)
-          for (int r = 0; r < kLanes<Acc>; ++r) square[r] += load(parts.copy_in(part, sums.at(k + r, first)));
-        transpose(square);
+        Vec<Acc> square[kLanes<Acc>];
+        turned_total(sums, parts, k, first, square);
         for (int r = 0; r < kLanes<Acc>; ++r) store(staging_[r] + k, square[r]);
       }
       for (int64_t r = 0; r < count; ++r) rows_.write_gradient(first + r, staging_[r]);

@@ -119,12 +119,21 @@ __attribute__((noinline)) static void multiply_tiles(const Product<Acc>& p, int6
     }
     Vec<Acc> sums[kRows][kVectors] = {};
     const Acc* b = panel;
-#pragma GCC unroll 2
-    for (int64_t k = 0, at = 0; k < depth; ++k, at += a_step, b += b_step, ahead += ahead_step) {
+    int64_t k = 0, at = 0;
+    const auto add_next_term = [&](auto& to) PYREP_ALWAYS {
       if constexpr (kListed) at = steps[k].a, b = panel + steps[k].b;
       else __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      add_term<kPaired>(sums, b, [&](int r) PYREP_ALWAYS { return a[r][at]; });
+      add_term<kPaired>(to, b, [&](int r) PYREP_ALWAYS { return a[r][at]; });
+      ++k, at += a_step, b += b_step, ahead += ahead_step;
+    };
+    if constexpr (kPaired && kVectors == 1) {  // so few sums would wait for the slow instruction, so there are two sets
+      Vec<Acc> odd[kRows][1] = {};
+      while (k + 1 < depth) add_next_term(sums), add_next_term(odd);
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) sums[r][0] += odd[r][0];
     }
+#pragma GCC unroll 2
+    while (k < depth) add_next_term(sums);
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
       if (row + r >= rows) break;

@@ -7,16 +7,17 @@
 namespace pyrep::PYREP_ISA {
 
 constexpr double kMostDensity = 0.7;
+constexpr int64_t kFewestSparse = 24;
 
 // Judges by a fixed sample of value(row, column). A wrong guess only costs time.
 template <class Value>
-bool is_sparse(int64_t rows, int64_t columns, Value value) {
-  if (rows < 24 || columns < 24) return false;
+bool is_sparse(int64_t rows, int64_t columns, Value value, double most_density = kMostDensity) {
+  if (rows < kFewestSparse || columns < kFewestSparse) return false;
   constexpr uint32_t kSamples = 128;
   int filled = 0;
   for (uint32_t i = 0; i < kSamples; ++i)
     filled += value(i * rows / kSamples, uint64_t{i * 0x9e3779b9} * columns >> 32) != 0;
-  return filled <= kMostDensity * kSamples;
+  return filled <= most_density * kSamples;
 }
 
 template <class Acc>

@@ -24,14 +24,8 @@ class WeightRows {
   }
 
   // The weight itself, or no rows if it must be read into another type or order.
-  Rows<Acc> in_place() const {
-    Rows<Acc> rows;
-    if (has_planes_ || size_of(dtype_) != sizeof(Acc)) return rows;
-    rows.data = static_cast<Acc*>(layer_->values.weight) + first_column_;
-    rows.width = inputs_;
-    rows.step = layer_->inputs;
-    return rows;
-  }
+  Rows<Acc> in_place() const { return rows_of(layer_->values.weight); }
+  Rows<Acc> gradient_in_place() const { return rows_of(layer_->grads.weight); }
 
   void prefetch(int64_t row) const { Tensor<Acc>{layer_->values.weight, dtype_}.prefetch(offset(row), inputs_); }
 
@@ -43,6 +37,15 @@ class WeightRows {
   }
 
  private:
+  Rows<Acc> rows_of(void* matrix) const {
+    Rows<Acc> rows;
+    if (has_planes_ || size_of(dtype_) != sizeof(Acc)) return rows;
+    rows.data = static_cast<Acc*>(matrix) + first_column_;
+    rows.width = inputs_;
+    rows.step = layer_->inputs;
+    return rows;
+  }
+
   int64_t offset(int64_t row) const { return row * layer_->inputs + first_column_; }
 
   const Layer* layer_ = nullptr;

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from pyrep.ops import _backend
 from pyrep.ops._backend import native
 from pyrep.ops._checks import check_choice, check_exact, check_float
 from pyrep.ops._edge_messages_cuda import ChunkedNetwork
@@ -178,7 +179,9 @@ def _is_better_unfused(x: Tensor, layers: Sequence[Layer]) -> bool:
         return False
     weights, rows = sum(layer.weight.numel() for layer in layers), _counts(x, False)[0]
     is_one_lane = len(layers[0].weight) == 1 and x.numel() >= 2**15
-    return rows > native.FEW_ROWS and (is_one_lane or (weights >= 2**18 * len(layers) and rows < 512))
+    # With narrower vectors, the fused kernel has the quicker backward pass on few rows.
+    fewest_rows = 32 if _backend.cpu.name.startswith("avx512") else native.FEW_ROWS + 1
+    return (is_one_lane and rows > native.FEW_ROWS) or (weights >= 2**18 * len(layers) and fewest_rows <= rows < 512)
 
 
 def _layers_of(tensors: Any, activations: Sequence[int], eps: Sequence[float]) -> list[Layer]:

@@ -76,7 +76,8 @@ class Encoder(nn.Module):
             frames, *per_stack = stacks
             size = _STACKS_AT_ONCE if frames.is_cpu else len(stacks.gains)
             parts = zip(*(tensor.split(size) for tensor in per_stack), strict=True)
-            return torch.cat([self(ops.stack_frames(frames, *part)) for part in parts])
+            states = [self(ops.stack_frames(frames, *part)) for part in parts]
+            return torch.cat(states) if len(states) > 1 else states[0]
         for conv in self.convs:
             stacks = dropped(conv(stacks), self.dropout * self.training)
         return rescaled(stacks)
