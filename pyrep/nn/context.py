@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pyrep import ops
 from pyrep.nn.ensemble import EVERY, relu_mlp, xavier
+from pyrep.nn.sequential import layers_of
 
 
 class ContextEncoder(nn.Module):
@@ -65,6 +66,8 @@ class AttentionMixture(nn.Module):
         top: Keeps only this many of the largest weights.
     """
 
+    own_units: Tensor
+
     def __init__(
         self,
         inputs: int,
@@ -84,6 +87,7 @@ class AttentionMixture(nn.Module):
         self.first_bias, self.second_bias = (nn.Parameter(torch.zeros(encoders, size)) for _ in range(2))
         self.scorer = relu_mlp(size, size, size, encoders) if attention == "mlp" else None
         self.after = relu_mlp(size, size, size) if attention == "dot" else nn.Identity()
+        self.register_buffer("own_units", torch.eye(encoders).repeat_interleave(size + 1, 1), persistent=False)
 
     def forward(self, states: Tensor, context: Tensor) -> Mixed:
         """`context` is [T, size]. `states` is [T, inputs], or [T, B, inputs] with B states for each context."""
@@ -101,8 +105,7 @@ class AttentionMixture(nn.Module):
         second = torch.cat([self.second, self.second_bias[..., None]], 2).transpose(0, 1).flatten(1)
         hidden = ops.mlp(states, [ops.Layer(first.flatten(0, 1), bias.flatten(), activation="relu")])
         if self.scorer is None:
-            own = torch.eye(count, device=states.device).repeat_interleave(size + 1, 1)
-            scores = (context.detach() @ second)[:, None] * own @ hidden.mT
+            scores = (context.detach() @ second)[:, None] * self.own_units @ hidden.mT
         else:
             scores = self.scorer(context.detach())[..., None].expand(-1, -1, states.shape[1])
         if self.top is not None:
@@ -110,4 +113,8 @@ class AttentionMixture(nn.Module):
             scores = torch.full_like(scores, -torch.inf).scatter(1, largest.indices, largest.values)
         weights = scores.softmax(1, dtype=torch.promote_types(scores.dtype, torch.float32)).mT
         weighted = hidden.unflatten(2, (count, -1)) * weights.to(hidden.dtype).contiguous()[..., None]
-        return Mixed(self.after(ops.mlp(weighted.flatten(2), [ops.Layer(second)])), weights)
+        layers = [ops.Layer(second)]
+        if self.scorer is None:  # the MLP starts with a linear layer too, and the two are one matrix
+            head, *rest = layers_of(self.after)
+            layers = [head._replace(weight=head.weight @ second), *rest]
+        return Mixed(ops.mlp(weighted.flatten(2), layers), weights)

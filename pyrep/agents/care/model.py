@@ -134,8 +134,9 @@ class Agent(nn.Module):
         mean, log_deviation = self.policy(features, tasks)
         noise = torch.randn(mean.shape, device=mean.device)
         raw = mean.addcmul(log_deviation.exp(), noise)
-        # log(1 - tanh(x)^2) = 2 log 2 - 2 (x + softplus(-2 x)), which stays exact where tanh saturates.
-        terms = (2 * (raw + F.softplus(-2 * raw)) - log_deviation).sub_(noise.square(), alpha=0.5)
+        # log(1 - tanh(x)^2) = 2 log 2 - 2 x + 2 logsigmoid(2 x), which stays exact where tanh saturates.
+        twice = 2 * raw
+        terms = (twice - log_deviation).sub_(noise.square(), alpha=0.5).sub_(F.logsigmoid(twice), alpha=2)
         return raw.tanh(), terms.sum(2) - mean.shape[2] * math.log(4 * math.sqrt(2 * math.pi))
 
     def values(self, features: Tensor, actions: Tensor, tasks: slice, critics: nn.Module | None = None) -> Tensor:
