@@ -66,7 +66,7 @@ class Linear {
   void prepare(const Parts& parts) const {
     if (!transposed_.data && !copies_plain_ && !uses_.input_grad) return;
     const int64_t most_columns = larger(uses_.forward * width_, uses_.input_grad * inputs_);
-    const bool may_skip = kSkipsZeros<kPaired, Acc> && most_columns >= RowProduct::kFewestColumns;
+    const bool may_skip = kSkipsZeros<Acc> && most_columns >= RowProduct::kFewestColumns;
     for_each_band(parts, [&](int64_t first, int64_t count) {
       for (int64_t r = 0; r < kLanes<Acc>; ++r) {
         // A block of columns is a stride that the hardware does not foresee.
@@ -121,7 +121,7 @@ class Linear {
     const Strided<Acc> across_rows{left.data, 1, left.step};
     multiply_skipping_zeros<kPaired, Acc>(
         {turned_ ? inputs_ : width_, gradient_columns(), words(count), across_rows, right, start, weight_grad_},
-        [&] { return all_finite(right, count, gradient_columns()); });
+        [&] { return all_finite<kPaired>(right, words(count), gradient_columns()); });
     begun_ = true;
   }
 

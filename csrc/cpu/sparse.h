@@ -20,31 +20,34 @@ bool is_sparse(int64_t rows, int64_t columns, Value value, double most_density =
   return filled <= most_density * kSamples;
 }
 
-template <class Acc>
+template <bool kPaired = false, class Acc>
 bool all_finite(const Rows<Acc>& rows, int64_t count, int64_t columns) {
   Words found{};
   for (int64_t row = 0; row < count; ++row)
     for_each_vector<Acc>(0, columns, [&](int64_t i, auto lanes) PYREP_ALWAYS {
       const Vec<Acc> values = only(load(rows[row] + i), lanes);
       found |= Words(values - values != 0);
+      if constexpr (kPaired) found |= Words((Words(values) & 0x7f80) == 0x7f80);
     });
   return !sum_lanes<uint32_t>(found);
 }
 
 // Costs are in values of the left factor, at the dense product's rate. The groups' is an estimate, and the rows' was
 // timed with AVX2 and AVX-512. All sets but AVX2 have shallower blocks or fewer loads, which slow rows.
+template <bool kPaired>
 __attribute__((noinline)) static void multiply_by_cheapest(const Product<float>& p) {
-  const Nonzeros nonzeros(p);
-  const GroupProduct groups(p, nonzeros);
+  const Nonzeros nonzeros(p, Pairing<kPaired>{});
+  const GroupProduct<kPaired> groups(p, nonzeros);
   const double dense = double(p.rows) * p.depth;
   const double by_groups = groups.kept * (1.05 + 2.0 * kPanelWidth<float> / p.columns);
   const double by_rows = (0.17 * dense + 1.2 * groups.values) * (kVectorBytes == 32 ? 1 : 1.75);
-  if (by_rows < by_groups && by_rows < dense) return RowProduct(p, nonzeros).multiply();
-  by_groups < dense ? groups.multiply() : multiply<false>(p);
+  if (!kPaired && by_rows < by_groups && by_rows < dense) return RowProduct(p, nonzeros).multiply();
+  by_groups < dense ? groups.multiply() : multiply<kPaired>(p);
 }
 
+template <bool kPaired>
 static void multiply_in_pieces(const Product<float>& p) {
-  if (Nonzeros::fits(p) && GroupProduct::fits(p)) return multiply_by_cheapest(p);
+  if (Nonzeros::fits(p) && GroupProduct<kPaired>::fits(p)) return multiply_by_cheapest<kPaired>(p);
   Product<float> first = p, second = p;
   if (p.rows > p.depth) {
     second.rows -= first.rows = round_up(p.rows / 2, kLanes<float>);
@@ -57,20 +60,20 @@ static void multiply_in_pieces(const Product<float>& p) {
     second.b = p.b.from(first.depth, 0);
     second.start = p.c;
   }
-  multiply_in_pieces(first);
-  multiply_in_pieces(second);
+  multiply_in_pieces<kPaired>(first);
+  multiply_in_pieces<kPaired>(second);
 }
 
-template <bool kPaired, class Acc>
-constexpr bool kSkipsZeros = !kPaired && sizeof(Acc) == sizeof(float);
+template <class Acc>
+constexpr bool kSkipsZeros = sizeof(Acc) == sizeof(float);
 
 // Zero times infinity or NaN is NaN, so nothing is skipped unless `right_is_finite()`.
 template <bool kPaired, class Acc, class Check>
 static void multiply_skipping_zeros(const Product<Acc>& p, Check right_is_finite) {
-  if constexpr (kSkipsZeros<kPaired, Acc>) {
+  if constexpr (kSkipsZeros<Acc>) {
     const auto value = [&](int64_t row, int64_t k) { return p.a.data[row * p.a.row_step + k * p.a.depth_step]; };
     if (p.columns >= RowProduct::kFewestColumns && is_sparse(p.rows, p.depth, value) && right_is_finite())
-      return multiply_in_pieces(p);
+      return multiply_in_pieces<kPaired>(p);
   }
   multiply<kPaired>(p);
 }

@@ -8,6 +8,7 @@
 
 namespace pyrep::PYREP_ISA {
 
+template <bool kPaired>
 class GroupProduct {
   using V = Vec<float>;
   static constexpr int kMostGroups = 128;
@@ -105,7 +106,7 @@ class GroupProduct {
         const float* b = panel + term->right;
         // The next panel will need the same rows, and they come from far away.
         __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(b) + ahead), 0, 2);
-        add_term<false>(sums, b, [&](int r) PYREP_ALWAYS { return term->left[r]; });
+        add_term<kPaired>(sums, b, [&](int r) PYREP_ALWAYS { return term->left[r]; });
       }
 #pragma GCC unroll 6
       for (int r = 0; r < kTileRows; ++r)

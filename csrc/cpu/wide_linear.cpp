@@ -27,7 +27,7 @@ bool skips_zeros(const WideLinear& op) {
     return values[0];
   };
   const double most_density = kVectorBytes == 32 ? kMostDensity : kMostDensity / 2;
-  return kSkipsZeros<kPaired, Acc> && op.rows > kFewRows && is_sparse(op.rows, op.layer.inputs, value, most_density);
+  return !kPaired && kSkipsZeros<Acc> && op.rows > kFewRows && is_sparse(op.rows, op.layer.inputs, value, most_density);
 }
 
 template <class Acc, bool kPaired>

@@ -77,3 +77,32 @@ def test_zero_times_what_is_not_finite_is_still_nan(pattern, tensor, place, valu
     sample = network(pattern, 50, 130, 201, 115)
     sample.tensors[tensor][place] = value
     assert_exact(sample.to(torch.float32, backend.device))
+
+
+def assert_rounded_once(pattern, rows, inputs, width, backend, spoil=lambda x, weight: None):
+    """One layer in bfloat16, whose products take values in pairs. Its output's gradient has the pattern too."""
+    x, weight, grad = pattern(rows, inputs), integers(width, inputs), pattern(rows, width)
+    spoil(x, weight)
+    exact = x @ weight.T, grad @ weight, grad.T @ x
+    leaves = [tensor.to(backend.device, torch.bfloat16).requires_grad_() for tensor in (x, weight)]
+    out = ops.mlp(leaves[0], [ops.Layer(leaves[1])])
+    results = [tensor.cpu() for tensor in (out, *torch.autograd.grad(out, leaves, grad.to(out)))]
+    torch.testing.assert_close(results, [tensor.bfloat16() for tensor in exact], rtol=0, atol=0, equal_nan=True)
+
+
+def lone_values(rows, inputs):
+    """So that a term is often needed for only one value of one pair."""
+    return integers(rows, inputs, filled=0.02)
+
+
+@pytest.mark.parametrize("pattern", [lone_values, shared])
+@pytest.mark.parametrize("sizes", [(193, 131, 201), (96, 1501, 120), (96, 120, 1501)], ids=str)
+def test_pairs_of_bfloat16(pattern, sizes, backend):
+    assert_rounded_once(pattern, *sizes, backend)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [(0, 0), (1, 1), (-1, -1)], ids=["low half", "high half", "last"])
+@pytest.mark.parametrize("tensor", [0, 1], ids=["x", "weight"])
+def test_a_pair_of_zeros_times_what_is_not_finite_is_still_nan(tensor, place, value, backend):
+    assert_rounded_once(lone_values, 193, 131, 201, backend, lambda *tensors: tensors[tensor][place].fill_(value))
