@@ -197,7 +197,7 @@ void wide_linear(const WideLinear& op, const Launch& launch) {
     using P = Part<Acc, kPaired>;
     const double work = double(op.rows + 16) * op.layer.inputs * op.layer.width;
     const int count = part_count(launch, op.layer.inputs / kColumnUnit, work, kWorkPerThread);
-    if (!op.backward && !skips_zeros<Acc, kPaired>(op)) {
+    if (!op.backward && 0 < op.rows && op.rows <= op.layer.width && !skips_zeros<Acc, kPaired>(op)) {
       using T = TurnedPart<Acc, kPaired>;
       const Phases<T, WideLinear> phases(op, count);
       phases.run(&T::forward);

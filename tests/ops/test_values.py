@@ -42,7 +42,7 @@ CASES = [
     partial(s.mlp, 65, 451, ("601 bias silu",)),
     partial(s.mlp, 101, 129, ("2050",)),
     partial(s.mlp, 33, 1043, ("259 bias",)),  # these two are wide layers, the second in several blocks
-    partial(s.mlp, 300, 1088, ("241",)),
+    partial(s.mlp, 241, 1088, ("250",)),
     partial(s.mlp, 47, 211, ("203 bias norm affine gelu", "190")),  # these four read their weights in place
     partial(s.mlp, 64, 2077, ("70 bias silu", "131")),
     partial(s.edge_messages, 2, 4, 67, 150, masked=True),
