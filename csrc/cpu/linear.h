@@ -23,6 +23,14 @@ struct PairScratch {
   }
 };
 
+// Calls visit(first, count) for this part's share of a layer's `width` outputs, a vector's worth at a time.
+template <class Acc, class Visit>
+void for_each_band(int64_t width, const Parts& parts, Visit visit) {
+  const int64_t bands = ceil_div(width, kLanes<Acc>), end = part_start(bands, parts.index + 1, parts.count);
+  for (int64_t band = part_start(bands, parts.index, parts.count); band < end; ++band)
+    visit(band * kLanes<Acc>, smaller(kLanes<Acc>, width - band * kLanes<Acc>));
+}
+
 // Adds up the parts' copies of a square of `sums`, and transposes it.
 template <class Acc>
 PYREP_INLINE void turned_total(const Panels<Acc>& sums, const Parts& parts, int64_t row, int64_t column,
@@ -67,7 +75,7 @@ class Linear {
     if (!transposed_.data && !copies_plain_ && !uses_.input_grad) return;
     const int64_t most_columns = larger(uses_.forward * width_, uses_.input_grad * inputs_);
     const bool may_skip = kSkipsZeros<Acc> && most_columns >= RowProduct::kFewestColumns;
-    for_each_band(parts, [&](int64_t first, int64_t count) {
+    for_each_band<Acc>(width_, parts, [&](int64_t first, int64_t count) {
       for (int64_t r = 0; r < kLanes<Acc>; ++r) {
         // A block of columns is a stride that the hardware does not foresee.
         if (first + r + kLanes<Acc> < width_) rows_.prefetch(first + r + kLanes<Acc>);
@@ -144,7 +152,7 @@ class Linear {
 
   // The same from sums that are inputs by width, with rows up to a whole vector.
   void write_turned_gradient(const Panels<Acc>& sums, const Parts& parts) const {
-    for_each_band(parts, [&](int64_t first, int64_t count) {
+    for_each_band<Acc>(width_, parts, [&](int64_t first, int64_t count) {
       for (int64_t k = 0; k < inputs_; k += kLanes<Acc>) {
         Vec<Acc> square[kLanes<Acc>];
         turned_total(sums, parts, k, first, square);
@@ -161,14 +169,6 @@ class Linear {
 
   void multiply_by_weight(const Product<Acc>& product) const {
     multiply_skipping_zeros<kPaired>(product, [&] { return !__builtin_memchr(finite_bands_, false, bands()); });
-  }
-
-  // Calls visit(first, count) for this part's share of the weight's rows, a vector's worth at a time.
-  template <class Visit>
-  void for_each_band(const Parts& parts, Visit visit) const {
-    const int64_t end = part_start(bands(), parts.index + 1, parts.count);
-    for (int64_t band = part_start(bands(), parts.index, parts.count); band < end; ++band)
-      visit(band * kLanes<Acc>, smaller(kLanes<Acc>, width_ - band * kLanes<Acc>));
   }
 
   static int64_t words(int64_t values) { return kPaired ? ceil_div(values, 2) : values; }

@@ -5,10 +5,8 @@
 
 namespace pyrep::PYREP_ISA {
 
-template <bool kPaired>
-struct Pairing {};
-
 // The summed axis is cut into blocks, and each row has one mask for each block.
+template <bool kPaired>
 class Nonzeros {
   static constexpr int kWidth = kLanes<float>, kMostMasks = 2048;
 
@@ -20,8 +18,7 @@ class Nonzeros {
   }
 
   // The left factor must be `Rows`, as they are or transposed.
-  template <bool kPaired>
-  Nonzeros(const Product<float>& p, Pairing<kPaired>)
+  explicit Nonzeros(const Product<float>& p)
       : blocks(ceil_div(p.depth, kMostDepth)),
         block_step(round_up(ceil_div(p.depth, blocks), kWidth)),
         p_(p),
@@ -29,8 +26,7 @@ class Nonzeros {
     for (int64_t block = 0; block < blocks; ++block) {
       uint64_t* masks = masks_ + block * mask_step_;
       const float* a = p.a.data + block * block_step * p.a.depth_step;
-      if (p.a.depth_step == 1) mark_rows<kPaired>(a, depth_of(block), masks);
-      else mark_columns<kPaired>(a, depth_of(block), masks);
+      p.a.depth_step == 1 ? mark_rows(a, depth_of(block), masks) : mark_columns(a, depth_of(block), masks);
     }
   }
 
@@ -47,7 +43,6 @@ class Nonzeros {
 
  private:
   // A pair of bfloat16 values counts as zero if both are.
-  template <bool kPaired>
   PYREP_ALWAYS static Vec<float> zero_or_not(const float* a) {
     const Words words = Words(load(a));
     return Vec<float>(kPaired ? (words | words << 16) & 0x7fff0000 : words);
@@ -63,24 +58,22 @@ class Nonzeros {
 #endif
   }
 
-  template <bool kPaired>
   void mark_rows(const float* a, int depth, uint64_t* masks) const {
     for (int64_t row = 0; row < p_.rows; ++row, a += p_.a.row_step) {
       uint64_t mask = 0;
 #pragma GCC unroll 16
       for (int k = 0; k < kMostDepth; k += kWidth)
-        if (k < depth) mask |= mask_of(zero_or_not<kPaired>(a + k)) << k;
+        if (k < depth) mask |= mask_of(zero_or_not(a + k)) << k;
       masks[row] = mask & ~uint64_t{0} >> (64 - depth);
     }
   }
 
-  template <bool kPaired>
   void mark_columns(const float* a, int depth, uint64_t* masks) const {
     for (int64_t row = 0; row < p_.rows; row += kWidth) {
       Words found[2] = {};  // a true comparison is -1
       for (int half = 0; half < 2; ++half)
         for (int k = int(smaller(depth, 32 * half + 32)) - 1; k >= 32 * half; --k)
-          found[half] = 2 * found[half] - Words(zero_or_not<kPaired>(a + k * p_.a.depth_step + row) != 0);
+          found[half] = 2 * found[half] - Words(zero_or_not(a + k * p_.a.depth_step + row) != 0);
       for (int lane = 0; lane < kWidth; ++lane) masks[row + lane] = uint64_t{found[1][lane]} << 32 | found[0][lane];
     }
   }

@@ -36,18 +36,20 @@ bool all_finite(const Rows<Acc>& rows, int64_t count, int64_t columns) {
 // timed with AVX2 and AVX-512. All sets but AVX2 have shallower blocks or fewer loads, which slow rows.
 template <bool kPaired>
 __attribute__((noinline)) static void multiply_by_cheapest(const Product<float>& p) {
-  const Nonzeros nonzeros(p, Pairing<kPaired>{});
+  const Nonzeros<kPaired> nonzeros(p);
   const GroupProduct<kPaired> groups(p, nonzeros);
   const double dense = double(p.rows) * p.depth;
   const double by_groups = groups.kept * (1.05 + 2.0 * kPanelWidth<float> / p.columns);
-  const double by_rows = (0.17 * dense + 1.2 * groups.values) * (kVectorBytes == 32 ? 1 : 1.75);
-  if (!kPaired && by_rows < by_groups && by_rows < dense) return RowProduct(p, nonzeros).multiply();
+  if constexpr (!kPaired) {
+    const double by_rows = (0.17 * dense + 1.2 * groups.values) * (kVectorBytes == 32 ? 1 : 1.75);
+    if (by_rows < by_groups && by_rows < dense) return RowProduct(p, nonzeros).multiply();
+  }
   by_groups < dense ? groups.multiply() : multiply<kPaired>(p);
 }
 
 template <bool kPaired>
 static void multiply_in_pieces(const Product<float>& p) {
-  if (Nonzeros::fits(p) && GroupProduct<kPaired>::fits(p)) return multiply_by_cheapest<kPaired>(p);
+  if (Nonzeros<kPaired>::fits(p) && GroupProduct<kPaired>::fits(p)) return multiply_by_cheapest<kPaired>(p);
   Product<float> first = p, second = p;
   if (p.rows > p.depth) {
     second.rows -= first.rows = round_up(p.rows / 2, kLanes<float>);

@@ -28,7 +28,7 @@ class GroupProduct {
 
   static bool fits(const Product<float>& p) { return p.rows <= kMostGroups * kTileRows && p.depth <= kMostTerms; }
 
-  GroupProduct(const Product<float>& p, const Nonzeros& nonzeros) : p_(p), nonzeros_(nonzeros) {
+  GroupProduct(const Product<float>& p, const Nonzeros<kPaired>& nonzeros) : p_(p), nonzeros_(nonzeros) {
     int filled = 0;
     for (int row = 0; row < p.rows; ++row) {
       const int64_t count = nonzeros.count_in(row);
@@ -116,7 +116,7 @@ class GroupProduct {
   }
 
   const Product<float>& p_;
-  const Nonzeros& nonzeros_;
+  const Nonzeros<kPaired>& nonzeros_;
   Group groups_[kMostGroups], *end_;
 };
 

@@ -16,7 +16,7 @@ class RowProduct {
  public:
   static constexpr int kFewestColumns = 7 * kWidth + 1;  // fewer sums wait for each other
 
-  RowProduct(const Product<float>& p, const Nonzeros& nonzeros) : p_(p), nonzeros_(nonzeros) {}
+  RowProduct(const Product<float>& p, const Nonzeros<false>& nonzeros) : p_(p), nonzeros_(nonzeros) {}
 
   // Runs are whole panels, and about equal in length.
   void multiply() const {
@@ -50,7 +50,7 @@ class RowProduct {
     const int64_t first = block * nonzeros_.block_step, depth = nonzeros_.depth_of(block);
     const Panels<float> b = p_.b, c = p_.c, start = block ? c : p_.start;
     // Copied, so that one pointer reaches a whole run.
-    V right[Nonzeros::kMostDepth][kVectors];
+    V right[Nonzeros<false>::kMostDepth][kVectors];
     for (int k = 0; k < depth; ++k)
       along<kVectors>(b, first + k, column, [&](int v, float* at) PYREP_ALWAYS { right[k][v] = load(at); });
 
@@ -72,7 +72,7 @@ class RowProduct {
   }
 
   const Product<float>& p_;
-  const Nonzeros& nonzeros_;
+  const Nonzeros<false>& nonzeros_;
 };
 
 }  // namespace pyrep::PYREP_ISA

@@ -9,6 +9,12 @@ namespace {
 constexpr int64_t kBlockBytes = 256 * 1024, kColumnUnit = 64;
 constexpr Parts kAlone{0, 1, 0};
 
+// How many columns of the packed factor, which has this many rows, make a block.
+template <class Acc>
+int64_t block_columns(int64_t rows) {
+  return kColumnUnit * larger(1, kBlockBytes / (kColumnUnit * rows * sizeof(Acc)));
+}
+
 // Calls visit(first, count) for each block of this part's columns.
 template <class Visit>
 void for_each_column_block(int64_t columns, int64_t block, const Parts& parts, Visit visit) {
@@ -38,7 +44,7 @@ class Part {
         layer_(op.layer),
         parts_(parts),
         uses_{!op.backward, !!op.x_grad, !!layer_.grads.weight, layer_.grads.weight && skips_zeros<Acc, kPaired>(op)},
-        block_(kColumnUnit * larger(1, kBlockBytes / (kColumnUnit * layer_.width * sizeof(Acc)))),
+        block_(block_columns<Acc>(layer_.width)),
         x_(own, op.rows, smaller(block_, layer_.inputs)),
         out_(own, op.rows, layer_.width),
         bias_(own, 1, layer_.width),
@@ -129,7 +135,7 @@ class TurnedPart {
       : op_(op),
         width_(op.layer.width),
         parts_(parts),
-        block_(kColumnUnit * larger(1, kBlockBytes / (kColumnUnit * op.rows * sizeof(Acc)))),
+        block_(block_columns<Acc>(op.rows)),
         sums_(own, round_up(width_, kLanes<Acc>), op.rows),
         strip_(own, kStrip, smaller(block_, op.layer.inputs)),
         scratch_(own, kStrip, strip_.width, kPaired),
@@ -158,10 +164,7 @@ class TurnedPart {
   }
 
   void write_outputs() {
-    const int64_t bands = ceil_div(width_, kLanes<Acc>), end = part_start(bands, parts_.index + 1, parts_.count);
-    for (int64_t band = part_start(bands, parts_.index, parts_.count); band < end; ++band) {
-      const int64_t column = band * kLanes<Acc>;
-      const int lanes = int(smaller(kLanes<Acc>, width_ - column));
+    for_each_band<Acc>(width_, parts_, [&](int64_t column, int lanes) {
       Acc bias[kLanes<Acc>] = {};
       if (op_.layer.values.bias) Tensor<Acc>{op_.layer.values.bias, op_.weight_dtype}.read(column, lanes, bias);
       for (int64_t row = 0; row < op_.rows; row += kLanes<Acc>) {
@@ -172,7 +175,7 @@ class TurnedPart {
             store(out + r * width_, square[r] + load(bias), lanes);
         });
       }
-    }
+    });
   }
 
  private:
